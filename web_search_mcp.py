@@ -54,7 +54,7 @@ import time
 import unicodedata
 import zlib
 from bisect import bisect_right
-from collections import Counter, OrderedDict, deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import date, datetime, timedelta
@@ -63,6 +63,7 @@ from functools import cache, cached_property, partial
 from html import unescape
 from html.parser import HTMLParser
 from itertools import accumulate
+from operator import mul
 from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypeVar, Union
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urljoin, urlsplit, urlunsplit
 
@@ -1728,8 +1729,377 @@ class Layout:
         return block
 
 
-def main_content(layout: Layout, document: Document, title: str) -> list[bool]:
-    return [True] * len(layout.blocks)
+# ======================================================================================================================
+# 8. Main content: each block is scored by its named features, and a few rules then guard against loss
+# ======================================================================================================================
+
+# What an element's tag, class, id or role says about all that is inside it.
+CUES = {
+    "menu": "nav navbar navigation menu submenu megamenu dropdown breadcrumb breadcrumbs pagination pager toolbar skip",
+    "footer": "footer foot contentinfo colophon copyright",
+    "header": "header masthead banner topbar",
+    "sidebar": "aside sidebar complementary rail side widget",
+    "dialog": "dialog alertdialog modal popup overlay drawer tooltip popover lightbox flyout offcanvas",
+    "consent": "cookie cookies consent gdpr onetrust ot privacy",
+    "comment": "comment comments commentlist disqus respond reply replies kommentar kommentare",
+    "review": "review reviews testimonial testimonials rating feedback",
+    "related": "related recommend recommended recommendations similar popular trending recent latest more next prev",
+    "promo": "share sharing social follow newsletter subscribe subscription signup optin login register cta ad ads "
+    "advert advertisement sponsor sponsored promo",
+    "byline": "author byline bio meta date tags tag category categories avatar signature",
+    "caption": "figcaption caption credit",
+    "legal": "disclaimer disclosure legal terms",
+    "slider": "carousel slider swiper slick slide owl",
+    "form": "form search filter filters facet cart",
+    "hidden": "hidden hide none invisible mobile",
+    "listing": "listing grid results products posts",
+    "body": "content body entry prose markdown rich richtext",
+    "details": "description details features specs overview faq faqs accordion",
+    "callout": "admonition callout note warning caution tip footnote tabpanel",
+    "quote": "blockquote",
+    "figure": "figure",
+}
+CUE_OF = {word: cue for cue, words in CUES.items() for word in words.split()}
+FURNITURE = table("menu footer dialog consent")  # counts for little when the page as a whole is measured
+CLUTTER = FURNITURE | table("sidebar comment related promo slider form hidden review")  # is never kept by a mere rule
+PLUG_HEADING = (
+    r"related|also|more (?:from|like|art|stor|post)|similar|recommend|popular|recent|latest|trending|review|comment"
+    r"|newsletter|subscribe|share|about the author|testimonial|read next|ähnlich|mehr zum|kommentar|相关|推荐|评论|热门"
+)
+PLUG_WORDS = (
+    r"cookie|subscrib|newsletter|sign up|log ?in|sign in|privacy|rights reserved|affiliate|read more|learn more"
+    r"|click here|follow us|share|contact us|advertis|©|datenschutz|weiterlesen|版权|责任编辑|分享|登录"
+)
+THREAD_URL = r"(?i)forum|/threads?/|viewtopic|/questions/\d|/discussions?/|/comments/|community\.|/t/|/issues/\d|bbs"
+STOPS = tuple('.!?。！？”"')
+AUTHOR = r"(?i)author|user|creator|poster"
+LITTLE_TEXT = 400  # characters; with no more than this, look further, and suspect a shell or a wall
+PROSE_FROM = 40  # what a block has beyond this many characters counts as prose
+
+# Each feature's weight on a page with next to no prose, and on one with much; other pages lie between. A block is
+# kept if its features add up to more than 0. Fitted by .ci/fit.py on WCXB (Murrough Foley, 2026, CC-BY-4.0).
+WEIGHTS = """
+after_lead        0.25 -0.58      ends_in_colon     0.63  0.56      links            -0.89 -0.69
+any              -0.23  0.00      ends_in_dots     -1.03 -0.90      listing           0.97 -0.20
+before_headline  -0.47 -0.08      ends_in_stop      0.48  0.49      menu              0.02 -0.08
+beside_lead      -0.23  0.16      ends_open        -0.32 -0.14      near_end         -0.29 -0.82
+body              0.14  0.08      figure           -0.62 -0.83      near_headline     1.35  1.02
+box1_density      0.79  0.49      footer           -2.34 -1.74      no_headline       0.75  1.28
+box1_headline    -0.10 -0.49      form             -1.22 -1.00      outside_article  -0.67 -0.85
+box1_links       -0.10 -0.46      group_count       1.50  0.23      outside_main     -1.88 -1.04
+box1_text         0.10 -0.15      group_leads       0.25  0.22      page_lead        -0.20 -0.40
+box2_density     -0.21 -0.49      group_of_one     -0.09 -0.53      page_prose       -1.65 -1.08
+box2_headline     0.29  0.14      group_on_topic    0.45  0.32      plug_words       -1.23 -0.60
+box2_links       -0.13 -0.49      group_text        2.88  1.58      product          -0.51 -0.75
+box2_text         0.14  0.37      header           -0.86 -0.38      promo            -0.42 -0.34
+box3_density      0.57  0.61      hidden           -0.03 -0.24      prose_nearby     -0.52  0.08
+box3_headline     0.48  0.19      in_core           0.38  0.40      quote             0.87  0.61
+box3_links       -0.19 -0.46      in_wide_core     -0.01  0.99      related          -0.69 -0.66
+box3_text        -0.28 -0.05      is_code           0.35  0.40      repeat_long      -2.95 -3.10
+byline           -0.37 -0.68      is_heading        0.96  0.26      repeat_short     -1.59 -1.25
+callout           0.18  0.30      is_item          -1.01  0.15      review           -0.77 -0.55
+caption          -1.27 -1.32      is_other         -0.76 -0.84      sidebar          -1.03 -0.23
+comment          -1.03 -1.54      is_paragraph      0.33 -0.45      slider           -0.61 -0.47
+consent          -1.48 -1.28      is_table         -0.12  0.48      thread           -0.43 -0.59
+details           1.38  0.44      legal            -0.72 -0.83      under_plug       -0.62 -0.77
+dialog           -1.51 -1.26      length           -0.27 -0.08      with_headline     0.29  0.48
+"""
+Features = dict[str, float]
+
+
+@cache
+def weight_table() -> dict[str, tuple[float, float]]:
+    return {name: (float(a), float(b)) for name, a, b in pattern(r"(\w+) +(\S+) +(\S+)").findall(WEIGHTS)}
+
+
+def cues_of(node: Node) -> frozenset[str]:
+    names = ""
+    if node.source:  # the id of a section or a term is made from its heading, which may be about anything
+        identity = "" if node.tag in ("section", "dt") or node.tag in HEADINGS else node.get("id")
+        names = f"{node.get('class')} {identity} {node.get('role')} {node.get('itemprop')}"
+    words = " ".join(pattern(r"[A-Z]?[a-z]{2,}").findall(names)).lower().split()
+    cues = {CUE_OF[word] for word in (node.tag, *words) if word in CUE_OF}
+    return frozenset(cues - {"sidebar", "hidden"} if "callout" in cues else cues)
+
+
+def headline_of(blocks: Sequence[Block], title: str) -> int:
+    """The number of the block that is the page's headline, or -1."""
+    wanted, best, likeness = set(title.lower().split()), -1, 0.29
+    for number, block in enumerate(blocks):
+        if block.box.node.tag in ("h1", "h2"):
+            words = set(block.text.lower().split())
+            shared = len(block.text) / len(title) if block.text in title else len(words & wanted) / len(words | wanted)
+            if (score := shared + 0.3 * (block.box.node.tag == "h1")) > likeness:
+                best, likeness = number, score
+    return best
+
+
+class Place(NamedTuple):
+    """Where a box stands. Blocks with the same `path` of tags and classes form a group, such as all of a page's posts."""
+
+    cues: frozenset[str]
+    path: int
+    holder: Box | None  # the nearest box, itself or above, that holds several blocks
+
+
+class Survey:
+    """What is measured of a page, once, so that each block's features are quick to give."""
+
+    def __init__(self, layout: Layout, document: Document, title: str, url: str) -> None:
+        self.blocks = blocks = layout.blocks
+        self.sizes = [len(block.text) + 2 * cjk_count(block.text) for block in blocks]
+        self.links = [block.linked / len(block.text) for block in blocks]
+        self.headline = headline_of(blocks, title)
+        self.boxes = [box for box in layout.boxes if box.end > box.first]
+        self.places = self.place_boxes()
+        self.cues = [self.places[block.box].cues for block in blocks]
+        prose = [max(0, size * (1 - 0.8 * link) - PROSE_FROM) for size, link in zip(self.sizes, self.links)]
+        self.is_thread = self.looks_like_thread(prose, document, url)
+        if self.is_thread:  # there, comments are the content
+            self.cues = [cues - {"comment"} for cues in self.cues]
+        counted = [1 if FURNITURE.isdisjoint(cues) and "comment" not in cues else 0.1 for cues in self.cues]
+        # Running totals: the amount in any range of blocks is one subtraction.
+        self.text = [0, *accumulate(map(mul, self.sizes, counted))]
+        self.linked = [0, *accumulate(map(mul, map(mul, self.sizes, self.links), counted))]
+        self.prose = [0, *accumulate(map(mul, prose, counted))]
+        self.richness = math.log(1 + min(self.prose[-1], 8000) / 200) / math.log(41)
+        self.groups: dict[int, list[int]] = {}
+        for number, block in enumerate(blocks):
+            self.groups.setdefault(self.places[block.box].path, []).append(number)
+        self.lead = max(self.groups.values(), key=lambda group: self.amount(self.prose, group))
+        self.topic = [word for word in set(pattern(r"\w+").findall(title.lower())) if len(word) > 3][:10]
+        self.is_product = "product" in document.meta("og:type") or any(
+            r.get("@type") == "Product" for r in document.records
+        )
+
+    def place_boxes(self) -> dict[Box | None, Place]:
+        totals = [0, *accumulate(self.sizes)]
+        places: dict[Box | None, Place] = {None: Place(frozenset(), 0, None)}
+        known: dict[tuple[str, str], tuple[frozenset[str], str]] = {}
+        for box in self.boxes:
+            node, above = box.node, places[box.parent]
+            if (key := (node.tag, node.source)) not in known:
+                known[key] = cues_of(node), node.tag + node.get("class").partition(" ")[0].rstrip("0123456789")
+            cues, kind = known[key]
+            if cues and self.is_frame(box, cues, (totals[box.end] - totals[box.first]) / totals[-1]):
+                cues = frozenset()
+            holds = box.end - box.first > 1 and not (
+                above.holder and above.holder.end - above.holder.first == box.end - box.first
+            )
+            places[box] = Place(
+                above.cues | cues if cues else above.cues, hash((above.path, kind)), box if holds else above.holder
+            )
+        return places
+
+    def is_frame(self, box: Box, cues: frozenset[str], share: float) -> bool:
+        """Whether a box frames the content, so that a class such as has-sidebar says nothing of what is inside."""
+        if self.headline < 0 and share > 0.5 and box.node.tag not in ("nav", "footer"):
+            return cues.isdisjoint(("consent", "dialog", "comment"))
+        return (
+            box.node.tag == "main"
+            or (share > 0.15 and box.first <= self.headline < box.end)
+            or (share > 0.85 and box.node.tag not in ("nav", "footer"))
+        )
+
+    def looks_like_thread(self, prose: Sequence[float], document: Document, url: str) -> bool:
+        types = " ".join(str(record.get("@type")) for record in document.records)
+        if pattern("Discussion|QAPage").search(types) or pattern(THREAD_URL).search(url):
+            return True
+        besides = sum(
+            amount for amount, cues in zip(prose, self.cues) if "comment" not in cues and FURNITURE.isdisjoint(cues)
+        )
+        is_article = pattern("Article|Posting|Product").search(types) or document.meta("article:published_time")
+        return besides < 1500 and not is_article and any("comment" in cues for cues in self.cues)
+
+    @staticmethod
+    def amount(totals: Sequence[float], numbers: Iterable[int]) -> float:
+        return sum([totals[number + 1] - totals[number] for number in numbers])
+
+    def core(self, prose: float, around: int = -1) -> range:
+        """The blocks of the smallest box that holds this much prose, and the block `around` if one is named."""
+        totals = self.prose
+        boxes = (box for box in reversed(self.boxes) if totals[box.end] - totals[box.first] >= prose)
+        box = next(
+            (b for b in boxes if b.end - b.first > 1 and (around < 0 or b.first <= around < b.end)), self.boxes[0]
+        )
+        return range(box.first, box.end)
+
+    def page_features(self) -> Features:
+        prose_share, lead_share = (
+            self.prose[-1] / self.text[-1],
+            self.amount(self.prose, self.lead) / (self.prose[-1] + 1),
+        )
+        kinds = {"thread": self.is_thread, "product": self.is_product, "no_headline": self.headline < 0}
+        return {"any": 1, "page_prose": prose_share, "page_lead": lead_share, **kinds}
+
+    def group_features(self, group: list[int]) -> Features:
+        texts = [self.blocks[number].text.lower() for number in group[:12]]
+        return {
+            "group_count": math.log(min(30, len(group))) / 2,
+            "group_of_one": len(group) == 1,
+            "group_text": math.sqrt(self.amount(self.text, group) / self.text[-1]),
+            "group_on_topic": sum([any([word in text for word in self.topic]) for text in texts]) / len(texts),
+            "group_leads": group is self.lead,
+        }
+
+    def holder_features(self, holder: Box | None) -> Features:
+        """The make-up of the three nearest boxes that hold more than this block."""
+        features: Features = {}
+        for links, text, density, headline in HOLDER_FEATURES if holder else ():
+            assert holder
+            size = self.text[holder.end] - self.text[holder.first]
+            features[links] = (self.linked[holder.end] - self.linked[holder.first]) / size
+            features[text] = math.sqrt(size / self.text[-1])
+            features[density] = math.log(min(300, 1 + size / (holder.end - holder.first)) / 50) / 2
+            features[headline] = holder.first <= self.headline < holder.end
+            holder = self.places[holder.parent].holder or holder
+        return features
+
+    def regions(self) -> dict[str, Iterable[int]]:
+        """Features that a block has by where it stands."""
+        count, total = len(self.blocks), self.prose[-1]
+        regions: dict[str, Iterable[int]] = {
+            "in_core": self.core(0.6 * total),
+            "in_wide_core": self.core(0.9 * total),
+            "with_headline": self.core(min(1000, 0.3 * total), self.headline) if self.headline >= 0 else (),
+            "before_headline": range(self.headline),
+            "after_lead": range(self.lead[-1] + 1, count),
+            "under_plug": set(self.under_plugs()),
+        }
+        for tag in ("main", "article"):
+            marked = [box for box in self.boxes if box.node.tag == tag or box.node.get("role") == tag]
+            if box := max(marked, key=lambda box: self.text[box.end] - self.text[box.first], default=None):
+                if self.text[box.end] - self.text[box.first] > 0.25 * self.text[-1]:
+                    regions["outside_" + tag] = [*range(box.first), *range(box.end, count)]
+        return regions
+
+    def under_plugs(self) -> Iterator[int]:
+        """The blocks under a heading such as "Related posts"."""
+        end = level = 0
+        for number, block in enumerate(self.blocks):
+            rank = HEADINGS.get(block.box.node.tag)
+            if rank and (number >= end or rank <= level):
+                holder = self.places[block.box].holder
+                is_plug = (
+                    len(block.text) < 50
+                    and number != self.headline
+                    and pattern(PLUG_HEADING).search(block.text.lower())
+                )
+                end, level = holder.end if holder and is_plug else 0, rank
+            if number < end:
+                yield number
+
+    def block_features(self) -> Iterator[Features]:
+        text, prose, headline, count = self.text, self.prose, self.headline, len(self.blocks)
+        lead_holder, first_seen = self.blocks[self.lead[0]].box.parent, {}
+        plug_words = pattern(PLUG_WORDS).search
+        for number, block in enumerate(self.blocks):
+            words, size, parent = block.text, self.sizes[number], block.box.parent
+            nearby = prose[min(count, number + 4)] - prose[max(0, number - 3)] - prose[number + 1] + prose[number]
+            features = {
+                "length": math.log(min(size, 400) / 50),
+                "links": self.links[number],
+                "prose_nearby": math.log(1 + min(1000, max(0, nearby)) / 100) / 2,
+                KINDS.get(block.box.node.tag, "is_other"): 1,
+                "ends_in_dots" if words.endswith(("...", "…", "…]")) else ENDINGS.get(words[-1], "ends_open"): 1,
+            }
+            if first_seen.setdefault(words, number) < number:
+                features["repeat_long" if size > PROSE_FROM else "repeat_short"] = 1
+            if size < 300 and plug_words(words.lower()):
+                features["plug_words"] = 1
+            if parent and lead_holder in (parent, parent.parent):
+                features["beside_lead"] = 1
+            if 0 <= headline < number:
+                features["near_headline"] = 1 / (1 + (text[number] - text[headline]) / 1500)
+                features["near_end"] = ((prose[number] - prose[headline]) / (prose[-1] - prose[headline] + 1)) ** 2
+            yield features
+
+    def scores(self, weigh: Callable[[Features], Any]) -> list[Any]:
+        """Each block's score. What many blocks share is weighed once. The fitting script passes its own `weigh`."""
+        page = weigh(self.page_features())
+        by_path = {path: page + weigh(self.group_features(group)) for path, group in self.groups.items()}
+        by_cues = {cues: weigh(dict.fromkeys(cues, 1)) for cues in set(self.cues)}
+        places = [self.places[block.box] for block in self.blocks]
+        by_holder = {holder: weigh(self.holder_features(holder)) for holder in {place.holder for place in places}}
+        scores = [
+            weigh(own) + by_path[place.path] + by_cues[cues] + by_holder[place.holder]
+            for own, place, cues in zip(self.block_features(), places, self.cues)
+        ]
+        for name, numbers in self.regions().items():
+            weight = weigh({name: 1})
+            for number in numbers:
+                scores[number] += weight
+        return scores
+
+
+HOLDER_FEATURES = [[f"box{n}_{name}" for name in ("links", "text", "density", "headline")] for n in (1, 2, 3)]
+KINDS = {
+    "p": "is_paragraph",
+    "li": "is_item",
+    "pre": "is_code",
+    "table": "is_table",
+    **dict.fromkeys(HEADINGS, "is_heading"),
+}
+ENDINGS = {**dict.fromkeys(STOPS, "ends_in_stop"), **dict.fromkeys(":：", "ends_in_colon")}
+
+
+def by_score(survey: Survey) -> list[bool]:
+    """Blocks of one group mostly share a fate, so each score is drawn toward its group's."""
+    weights = {name: poor + (rich - poor) * survey.richness for name, (poor, rich) in weight_table().items()}
+    scores = survey.scores(lambda features: sum(map(mul, map(weights.__getitem__, features), features.values())))
+    kept, sizes = [False] * len(scores), survey.sizes
+    for group in survey.groups.values():
+        bounded = [-2 if scores[n] < -2 else 2 if scores[n] > 2 else scores[n] for n in group]
+        mean = sum([score * sizes[n] for score, n in zip(bounded, group)]) / sum([sizes[n] for n in group])
+        for score, number in zip(bounded, group):
+            kept[number] = score + mean > 0
+    return kept
+
+
+def close_gaps(survey: Survey, kept: list[bool]) -> None:
+    """A box that is nearly all kept is one running text. Its short, repeated or odd blocks belong to it too."""
+    totals = [0, *accumulate(map(mul, survey.sizes, kept))]
+    box = next(box for box in reversed(survey.boxes) if totals[box.end] - totals[box.first] >= 0.8 * totals[-1])
+    inside, shared = range(box.first, box.end), survey.places[box].cues
+    running = totals[box.end] - totals[box.first] >= 0.8 * sum(survey.sizes[box.first : box.end])
+    for number in (number for number in inside if not kept[number]):
+        cues, tag = survey.cues[number] - shared, survey.blocks[number].box.node.tag
+        if tag == "pre" or "callout" in cues:
+            kept[number] = cues.isdisjoint(FURNITURE | {"comment", "related", "promo"})
+        elif running and cues.isdisjoint(CLUTTER | {"caption", "byline", "legal"}):
+            amid = totals[box.first] < totals[number] < totals[box.end]
+            kept[number] = survey.links[number] < 0.9 or (amid and tag != "div")
+
+
+def keep_labels(survey: Survey, kept: list[bool]) -> None:
+    """Kept text keeps its heading or term, and in a thread its author."""
+    for number in reversed(range(len(kept))):
+        block, cues = survey.blocks[number], survey.cues[number]
+        if kept[number] or not FURNITURE.isdisjoint(cues):
+            continue
+        if block.box.node.tag in HEADINGS or block.box.node.tag in ("dt", "summary", "caption"):
+            kept[number] = number == survey.headline or (
+                kept[number + 1 : number + 2] == [True] and CLUTTER.isdisjoint(cues)
+            )
+        if survey.is_thread and len(block.text) < 80 and any(kept[max(0, number - 3) : number + 12]):
+            sources = [node.source for node in (block.box.node, *block.items) if isinstance(node, Node)]
+            kept[number] |= bool(pattern(AUTHOR).search(" ".join(sources)))
+
+
+def main_content(layout: Layout, document: Document, title: str, url: str) -> list[bool]:
+    """Which blocks to keep. For an agent, noise costs tokens but loss gives wrong answers, so doubt means keep."""
+    if not layout.blocks:
+        return []
+    survey = Survey(layout, document, title, url)
+    kept = by_score(survey)
+    close_gaps(survey, kept)
+    if sum(map(mul, survey.sizes, kept)) < LITTLE_TEXT:
+        kept = [keep or CLUTTER.isdisjoint(cues) for keep, cues in zip(kept, survey.cues)]
+    keep_labels(survey, kept)
+    for wider in ([FURNITURE.isdisjoint(cues) for cues in survey.cues], [True] * len(kept)):
+        if sum(kept) <= (survey.headline >= 0 and kept[survey.headline]) and (not any(kept) or not all(wider)):
+            kept = [keep or more for keep, more in zip(kept, wider)]
+    return kept
 
 
 # ======================================================================================================================
@@ -2039,7 +2409,6 @@ def write_blocks(writer: TextWriter, layout: Layout, kept: Sequence[bool]) -> st
 # ======================================================================================================================
 
 FORMATS = ("markdown", "text", "html")
-LITTLE_TEXT = 400  # characters; a page with no more may be a shell or a wall
 OBSTACLES = {
     "challenge": "The site sent a bot challenge instead of the page. Try another source.",
     "login": "This is a login page; what lies behind it cannot be read without signing in.",
@@ -2187,7 +2556,7 @@ def read_html(html: str, url: str, view: View, deadline: Deadline, links: list[s
         links += [join_url(base, href) for href in {without_fragment(n.get("href")): 0 for n in document.found["a"]}]
     if view.format == "html":
         return Page(url, title, html, date_of(document))
-    kept = [True] * len(layout.blocks) if view.full_page else main_content(layout, document, title)
+    kept = [True] * len(layout.blocks) if view.full_page else main_content(layout, document, title, url)
     try:
         writer = MarkdownWriter(base) if view.format == "markdown" else TextWriter(base)
     except WebSearchError as error:
