@@ -62,7 +62,7 @@ from fnmatch import fnmatchcase
 from functools import cache, cached_property, partial
 from html import unescape
 from html.parser import HTMLParser
-from itertools import accumulate
+from itertools import accumulate, compress
 from operator import mul
 from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypeVar, Union
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urljoin, urlsplit, urlunsplit
@@ -1243,6 +1243,10 @@ class Node:
         found = pattern(r"\s*(-?[0-9]{1,9})").match(self.get(name))
         return int(found[1]) if found else default
 
+    def holding(self, children: list[Item]) -> Node:
+        self.children = children
+        return self
+
     def elements(self) -> list[Node]:
         return [child for child in self.children if isinstance(child, Node)]
 
@@ -1503,10 +1507,8 @@ def label_tabs(tabs: list[Node], panels: list[Node]) -> None:
     for place, panel in enumerate(panels):
         in_order = tabs[place] if len(tabs) == len(panels) else None
         if tab := by_name.get(panel.get("id")) or by_name.get(panel.get("aria-labelledby")) or in_order:
-            label = Node("p")
-            label.children, tab.children = [tab.text()], []
-            panel.children.insert(0, label)
-            panel.is_block = True
+            panel.children.insert(0, Node("summary").holding([tab.text()]))
+            panel.is_block, tab.children = True, []
 
 
 def lift_curtain(document: Document) -> None:
@@ -1526,8 +1528,8 @@ def parse_html(html: str, deadline: Deadline) -> Document:
     found = document.found
     for node in found[":shrunk"]:
         if not any("class" in n.source or "font-size" in n.source for n in node.elements()):
-            found[":hidden"].append(Node("span"))
-            found[":hidden"][-1].children, node.children = node.children, []
+            found[":hidden"].append(Node("span").holding(node.children))
+            node.children = []
     for name, spell in SPELLINGS.items():
         for node in found[name]:
             deadline.check()
@@ -1938,7 +1940,7 @@ class Survey:
             "group_count": math.log(min(30, len(group))) / 2,
             "group_of_one": len(group) == 1,
             "group_text": math.sqrt(self.amount(self.text, group) / self.text[-1]),
-            "group_on_topic": sum([any([word in text for word in self.topic]) for text in texts]) / len(texts),
+            "group_on_topic": sum([any(map(text.__contains__, self.topic)) for text in texts]) / len(texts),
             "group_leads": group is self.lead,
         }
 
@@ -1991,7 +1993,7 @@ class Survey:
 
     def block_features(self) -> Iterator[Features]:
         text, prose, headline, count = self.text, self.prose, self.headline, len(self.blocks)
-        lead_holder, first_seen = self.blocks[self.lead[0]].box.parent, {}
+        lead_holder, first_seen = self.blocks[self.lead[0]].box.parent, dict[str, int]()
         plug_words = pattern(PLUG_WORDS).search
         for number, block in enumerate(self.blocks):
             words, size, parent = block.text, self.sizes[number], block.box.parent
@@ -2068,7 +2070,8 @@ def close_gaps(survey: Survey, kept: list[bool]) -> None:
             kept[number] = cues.isdisjoint(FURNITURE | {"comment", "related", "promo"})
         elif running and cues.isdisjoint(CLUTTER | {"caption", "byline", "legal"}):
             amid = totals[box.first] < totals[number] < totals[box.end]
-            kept[number] = survey.links[number] < 0.9 or (amid and tag != "div")
+            after_heading = number and kept[number - 1] and survey.blocks[number - 1].box.node.tag in HEADINGS
+            kept[number] = survey.links[number] < 0.9 or (tag != "div" and bool(amid or after_heading))
 
 
 def keep_labels(survey: Survey, kept: list[bool]) -> None:
@@ -2106,7 +2109,7 @@ def main_content(layout: Layout, document: Document, title: str, url: str) -> li
 # 9. Blocks to text or Markdown
 # ======================================================================================================================
 
-LISTS = table("ul ol menu dir")
+MAX_MARGIN = 40  # deeper lists and quotes are indented no further
 EMPHASIS = {"b": "b", "strong": "b", "i": "i", "em": "i"}
 CODE_TAGS = table("code kbd samp tt pre")
 LANGUAGE = r"(?:^|\s)(?:language-|lang-|highlight-(?:source-|text-)?|brush:\s*|sourceCode\s+(?=[a-z]))([\w+#-]+)"
@@ -2148,33 +2151,26 @@ class TextWriter:
         self.size = 0
         self.headings: list[Heading] = []
         self.anchors: dict[str, int] = {}
+        self.names: list[str] = []  # anchors that wait for the next text
         self.margins: dict[Box | None, str] = {None: ""}  # what starts each line inside a box that has been entered
         self.markers: dict[Node, str] = {}
         self.last_margin = ""
 
     def write(self, block: Block) -> None:
-        self.names: list[str] = []  # the anchors met on the way
-        text = self.body(block)
-        if not text:
-            self.anchors.update(dict.fromkeys(self.names, self.size))
+        if not (text := self.body(block)):
             return
-        first, is_item = self.enter(block.box)
+        first, starts_item = self.enter(block.box)
         margin, tag = self.margins[block.box], block.box.node.tag
-        if self.pieces:
-            blank = os.path.commonprefix([margin, self.last_margin]).rstrip()
-            self.append(
-                "\n"
-                if is_item and self.last_margin.strip("> ") != self.last_margin.strip() + "\0" and self.in_list
-                else f"\n{blank}\n"
-            )
-        for name in self.names:
-            self.anchors.setdefault(name, self.size)
+        if starts_item and self.last_margin.replace("> ", ""):  # no blank line between a list's items
+            self.append("\n")
+        elif self.pieces:
+            self.append(f"\n{os.path.commonprefix([margin, self.last_margin]).rstrip()}\n" if margin else "\n\n")
+        while self.names:
+            self.anchors.setdefault(self.names.pop(), self.size)
         if level := TERM if tag == "dt" else HEADINGS.get(tag):
             self.headings.append(Heading(self.size, level, one_line(block.text, 200)))
-        self.append(
-            first + (pattern(r"\n(?!\n)" if margin.isspace() else r"\n").sub("\n" + margin, text) if margin else text)
-        )
-        self.last_margin, self.in_list = margin, margin.replace("> ", "") != ""
+        self.append(first + (text.replace("\n", "\n" + margin) if margin else text))
+        self.last_margin = margin
 
     def append(self, text: str) -> None:
         self.pieces.append(text)
@@ -2236,9 +2232,6 @@ class TextWriter:
                 self.note_anchors(item.children)
 
 
-MAX_MARGIN = 40
-
-
 def backticks(text: str, least: int) -> str:
     """A run of backticks that `text` cannot close."""
     return "`" * max([least, *(len(run) + 1 for run in pattern("`+").findall(text))])
@@ -2272,8 +2265,9 @@ class MarkdownWriter(TextWriter):
         self.converter = need("html2text").HTML2Text(bodywidth=0)
         self.converter.emphasis_mark = "*"  # unlike _, it works inside a word
         self.open: set[str] = set()  # Markdown cannot nest bold in bold, or a link in a link
-        self.just_opened = False
+        self.just_opened, self.last_closed = False, ("", 0)
         self.links: dict[str, str] = {}
+        self.last_card: Node | None = None
 
     def code(self, block: Block) -> str:
         fence = backticks(block.text, 3)
@@ -2285,25 +2279,21 @@ class MarkdownWriter(TextWriter):
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
     def prose(self, block: Block) -> str:
-        items, tag = block.items, block.box.node.tag
-        if block.box.link and (tag in HEADINGS or block.box.link not in self.linked):  # a card: link its first text
-            self.linked.update([block.box.link] if block.text else [])
-            items = [Node("a", block.box.link.source)]
-            items[0].children = block.items  # type: ignore[union-attr]
+        items, tag, card = block.items, block.box.node.tag, block.box.link
+        if card and block.text and (tag in HEADINGS or card is not self.last_card):  # a link around whole blocks
+            items, self.last_card = [Node("a", card.source).holding(items)], card
         if tag in HEADINGS and block.text:
             self.converter.handle_tag(tag, {}, True)
             return self.inline(items).replace("\n", " ")
         text = block.text if len(items) == 1 and isinstance(items[0], str) else self.inline(items)
-        return pattern(r"(?m)^(?=#{1,6} |```|~~~|> )").sub(r"\\", text)  # prose must not turn into structure
-
-    @cached_property
-    def linked(self) -> set[Node]:
-        return set()
+        if "\n" in text or text.startswith(("#", "`", "~", ">")):  # prose must not turn into structure
+            return pattern(r"(?m)^(?=#{1,6} |```|~~~|> )").sub(r"\\", text)
+        return text
 
     def inline(self, items: list[Item]) -> str:
         self.feed(items)
         text = self.converter.finish()
-        self.converter.start = True
+        self.converter.start, self.last_closed = True, ("", 0)
         return fold_space(text.replace("\n", " "))
 
     def feed(self, items: list[Item]) -> None:
@@ -2353,12 +2343,16 @@ class MarkdownWriter(TextWriter):
             self.feed(node.children)
             return
         self.say(" " if text[0].isspace() else "")
-        self.tag(name, {"href": target}, True)
+        if name != "a" and not self.converter.space and self.last_closed == (name, len(self.converter.outtextlist)):
+            self.converter.outtextlist.pop()  # **a****b** would not read as bold
+        else:
+            self.tag(name, {"href": target}, True)
         self.open.add(name)
         self.just_opened = True
         self.feed(node.children)
         self.open.remove(name)
         self.tag(name, {}, False)
+        self.last_closed = (name, len(self.converter.outtextlist))
 
     def code_span(self, node: Node) -> None:
         inner = [child for child in node.descendants() if child.tag == "a"]
@@ -2367,17 +2361,20 @@ class MarkdownWriter(TextWriter):
             fence, pad = backticks(words, 1), " " if "`" in words else ""
             span: Item = f"{fence}{pad}{words}{pad}{fence}"
             if len(inner) == 1 and inner[0].text() == text:
-                link = Node("a", inner[0].source)
-                link.children, span = [span], link
+                span = Node("a", inner[0].source).holding([span])
             self.feed([" " if text[0].isspace() else "", span])
         self.say(" " if text[-1:].isspace() else "")
 
     def image(self, node: Node) -> None:
         """An image without a description tells a model nothing, and a data: URI would fill the reply."""
         alt = one_line(node.get("alt"))
-        if alt and node.get("aria-hidden") != "true":
+        if not alt or node.get("aria-hidden") == "true":
+            return
+        if source := self.link(node.get("data-src") or node.get("src")):
             self.just_opened = False
-            self.tag("img", {"alt": alt, "src": self.link(node.get("data-src") or node.get("src"))}, True)
+            self.tag("img", {"alt": alt, "src": source}, True)
+        else:
+            self.say(f"![{alt}]")
 
     def link(self, reference: str) -> str:
         """An absolute URL that Markdown need not escape. Nothing for scripts, data, or a place on this same page."""
@@ -2418,7 +2415,10 @@ CHALLENGE = (
     r"(?i)cf[-_]chl|just a moment|attention required|checking your browser|are (?:you )?(?:a )?(?:human|robot)"
     r"|captcha-delivery|px-captcha|_Incapsula_|awswaf|anubis_challenge|unusual traffic"
 )
-APP_ROOT = r"""(?i)\bid=["']?(?:app|root|__next|__nuxt|main-app)\b|<app-root|ng-app"""
+EMPTY_APP = r"""(?i)(?:\bid=["']?(?:app|root|__next|__nuxt|main-app)\b|<app-root)[^<>]{0,200}>\s*</"""
+ASKS_FOR_SCRIPTS = (
+    r"(?i)(?:enable|require|without|turn on|aktivier|启用).{0,30}javascript|javascript.{0,30}(?:abled|aktiv)"
+)
 DATE_METAS = "article:published_time datepublished citation_publication_date dc.date.issued dc.date pubdate date"
 
 BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
@@ -2524,70 +2524,61 @@ def date_of(document: Document) -> str:
     return next(filter(None, map(parse_day, stated)), "")
 
 
-def obstacle_in(document: Document, html: str, title: str, text: str, whole: int) -> str:
-    """What stands in place of the content, on a page that has next to none."""
-    if len(text) + cjk_count(text) > LITTLE_TEXT:
-        return ""
-    if pattern(CHALLENGE).search(f"{title} {text}") and (document.found["script"] or "<form" in html):
+def obstacle_in(document: Document, html: str, words: str) -> str:
+    """What stands in place of the content, on a page that shows next to nothing: `words`."""
+    scripted = any("json" not in node.source for node in document.found["script"])
+    evidence = html if not words else " ".join([words, *(node.text() for node in document.found["title"])])
+    if (scripted or document.found["input"]) and len(html) < 4 * CHUNK and pattern(CHALLENGE).search(evidence):
         return "challenge"
     if any(node.get("type").lower() == "password" for node in document.found["input"]):
         return "login"
-    if not any("json" not in node.source for node in document.found["script"]):
-        return ""
-    if len(html) < CHUNK and not text and pattern(CHALLENGE).search(html):
-        return "challenge"
-    pleads = pattern(r"(?i)(?:enable|requires?|without|turn on|aktivier|启用).{0,30}javascript|javascript.{0,30}abled")
-    empty_root = pattern(rf"(?:{APP_ROOT[4:]})[^<>]*>\s*</").search(html)
-    waiting = pattern(r"(?i)(?:loading|please wait)?\W*").fullmatch(text)
-    return "javascript" if waiting or empty_root or pleads.search(text) else ""
+    waiting = pattern(r"(?i)(?:loading|please wait)?\W*").fullmatch(words)
+    return (
+        "javascript"
+        if scripted and (waiting or pattern(EMPTY_APP).search(html) or pattern(ASKS_FOR_SCRIPTS).search(words))
+        else ""
+    )
 
 
-def from_metadata(document: Document, html_size: int) -> str:
-    text = document.record("articleBody", "text", "description") or document.meta("og:description", "description")
-    return "\n".join(block.text for block in Layout(parse_html(text.replace("\n", "<br>"), document.deadline)).blocks)
+def sparse_page(page: Page, document: Document, html: str, words: str) -> Page:
+    """A page that shows next to nothing: name the reason, and add what its metadata has."""
+    if obstacle := obstacle_in(document, html, words):
+        page = page._replace(obstacle=obstacle, notes=(OBSTACLES[obstacle], *page.notes))
+    stated = document.record("articleBody")
+    if not stated and (obstacle == "javascript" or not words):
+        stated = document.record("text", "description") or document.meta("og:description", "description")
+    stated = plain_text([parse_html(well_formed(stated).replace("\n", "<br>"), document.deadline).root])
+    if len(stated) <= len(words):
+        return page
+    note = "The page shows little or no text, so this includes text from its metadata."
+    return page._replace(content=f"{page.content}\n\n{stated}".lstrip(), notes=(*page.notes, note))
 
 
 def read_html(html: str, url: str, view: View, deadline: Deadline, links: list[str] | None = None) -> Page:
     """The page in `html`. If a crawler passes `links`, every link is added to it, menus included."""
     document = parse_html(html, deadline)
     layout, base, notes = Layout(document), document.base(url), []
-    title = title_of(document, layout)
+    page = Page(url, title_of(document, layout), html, date_of(document))
     if links is not None:
         links += [join_url(base, href) for href in {without_fragment(n.get("href")): 0 for n in document.found["a"]}]
     if view.format == "html":
-        return Page(url, title, html, date_of(document))
-    kept = [True] * len(layout.blocks) if view.full_page else main_content(layout, document, title, url)
+        return page
+    kept = [True] * len(layout.blocks) if view.full_page else main_content(layout, document, page.title, url)
     try:
         writer = MarkdownWriter(base) if view.format == "markdown" else TextWriter(base)
     except WebSearchError as error:
         writer = TextWriter(base)
         notes.append(f"Plain text is shown in place of Markdown. {error}")
     content = write_blocks(writer, layout, kept)
-    text = " ".join(block.text for block, keep in zip(layout.blocks, kept) if keep)
-    whole = sum(len(block.text) + 1 for block in layout.blocks)
-    if whole > 2 * len(text) + LITTLE_TEXT:
-        notes.append(f"Main content only: {len(text) / whole:.0%} of the page's text. full_page=true shows the rest.")
+    words = " ".join([block.text for block in compress(layout.blocks, kept)])
+    whole = sum([len(block.text) + 1 for block in layout.blocks])
+    if whole > 1.5 * len(words) + LITTLE_TEXT:
+        notes.append(f"Main content only: {len(words) / whole:.0%} of the page's text. full_page=true shows the rest.")
     if any(node.text().strip() for node in document.found[":hidden"]):
         notes.append("Text that is hidden from readers was left out.")
-    obstacle = obstacle_in(document, html, title, text, whole)
-    notes += [OBSTACLES[obstacle]] if obstacle else []
-    if len(text) < LITTLE_TEXT and (obstacle or not text or document.record("articleBody")):
-        described = from_metadata(document, len(html))
-        if len(described) > len(text):
-            content = f"{content}\n\n{described}".lstrip()
-            notes.append("The page shows little or no text, so this includes text from its metadata.")
-    return Page(
-        url,
-        title,
-        content,
-        date_of(document),
-        tuple(notes),
-        "text/html",
-        b"",
-        obstacle,
-        tuple(writer.headings),
-        writer.anchors,
-    )
+    page = page._replace(content=content, notes=tuple(notes), headings=tuple(writer.headings), anchors=writer.anchors)
+    is_sparse = len(words) < LITTLE_TEXT and len(words) + 2 * cjk_count(words) < LITTLE_TEXT
+    return sparse_page(page, document, html, words) if is_sparse else page
 
 
 def markdown_headings(text: str) -> Iterator[Heading]:
@@ -2615,7 +2606,7 @@ def read_pdf(response: Response, deadline: Deadline) -> Page:
     import io
     import logging
 
-    logging.getLogger("pypdf").addHandler(logging.NullHandler()) if not logging.getLogger("pypdf").handlers else None
+    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # its warnings would mix with the audit lines
     described, texts = f"a PDF of {len(response.body):,} bytes", []
     try:
         reader = need("pypdf").PdfReader(io.BytesIO(response.body))
@@ -2799,6 +2790,7 @@ class Downloader:
 
 PASSAGE = 700  # characters; about two paragraphs
 MAX_TERMS = 40
+MAX_PHRASE = 8  # words
 QUESTION_WORDS = table(
     "a about an and are as at be by can do does for from how i in is it me my of on or should that the this to was "
     "what when where which who why with you"
@@ -2819,15 +2811,38 @@ def words_of(text: str) -> list[str]:
 ASCII_WORDS = {code: code if chr(code).isalnum() else ord(" ") for code in range(128)}
 
 
-def terms_of(query: str) -> list[str]:
-    """What to look for: the telling words, each pair of neighbours, and each identifier as a phrase."""
-    chunks = [words_of(chunk) for chunk in query.split()]
-    words = [word for chunk in chunks for word in chunk]
-    telling = [word for chunk in chunks for word in chunk if len(chunk) > 1 or word not in QUESTION_WORDS] or words
-    pairs = [f"{a} {b}" for a, b in zip(words, words[1:]) if a in telling and b in telling]
-    singles = [word for word in telling if not (pairs and cjk_count(word))]
-    phrases = [" ".join(chunk) for chunk in chunks if 2 < len(chunk) < 9]
-    return list(dict.fromkeys(singles + phrases + pairs))[:MAX_TERMS]
+def terms_of(query: str, with_parts: bool) -> list[str]:
+    """What to look for: the telling words, each identifier as a phrase, neighbours in pairs, and a short query whole.
+
+    CJK text has no spaces, so there each pair of characters is a word.
+    """
+    runs = query.split() if query.isascii() else pattern(rf"[{CJK}]+|[^\s{CJK}]+").findall(query)
+    units: list[str] = []
+    for words in filter(None, map(words_of, runs)):
+        in_pairs = len(words) > 1 and cjk_count(words[0])
+        units += map(" ".join, zip(words, words[1:])) if in_pairs else [" ".join(words[:MAX_PHRASE])]
+    telling = [unit for unit in units if unit not in QUESTION_WORDS] or units
+    pairs = [f"{a} {b}" for a, b in zip(units, units[1:]) if a in telling and b in telling and not cjk_count(a + b)]
+    whole = [" ".join(words_of(query))] if 1 < len(units) <= 3 else []
+    parts = [word for unit in telling for word in unit.split() if with_parts and not cjk_count(word)]
+    return list(dict.fromkeys(telling + whole + pairs + parts))[:MAX_TERMS]
+
+
+def names_in(query: str) -> list[str]:
+    """The names that a query may be asking about: all that it says, and each identifier in it."""
+    chunks = [chunk for chunk in query.split() if chunk.lower().strip("?") not in QUESTION_WORDS]
+    identifiers = [chunk for chunk in chunks if pattern(r"\w[_.]\w|\(\)|[a-z][A-Z]").search(chunk)]
+    return list(dict.fromkeys(filter(None, map(name_of, [query, " ".join(chunks), *identifiers[:MAX_PHRASE]]))))
+
+
+def name_of(text: str) -> str:
+    return "".join(words_of(text))
+
+
+def names_of_anchor(anchor: str) -> list[str]:
+    """os.path.join is also known as path.join and join, and guc-max-wal-size as max_wal_size."""
+    parts = [name_of(part) for part in pattern(r"\w+").findall(anchor)[-5:]]
+    return ["".join(parts[start:]) for start in range(len(parts))]
 
 
 def fitting(text: str, start: int, budget: int) -> int:
@@ -2896,21 +2911,21 @@ def relevance(lines: Sequence[str], terms: Sequence[str]) -> list[float]:
 
 def rank_passages(page: Page, query: str, spans: Sequence[Span], lines: Sequence[str]) -> list[Span]:
     """The passages that match, best first. A match in a heading counts more, and an anchor of that name most."""
-    terms, starts = terms_of(query), [start for start, _ in spans]
+    terms, starts = terms_of(query, with_parts=True), [start for start, _ in spans]
     scores = relevance(lines, terms)
-    headings = [(bisect_right(starts, heading.start) - 1, heading.text) for heading in page.headings]
-    headings = [(number, word_line(text)) for number, text in headings if scores[number]]
-    before = scores[:]
+    placed = ((bisect_right(starts, heading.start) - 1, heading.text) for heading in page.headings)
+    headings = [(number, word_line(text)) for number, text in placed if scores[number]]
+    bonus: dict[int, float] = {}
     for (number, _), score in zip(headings, relevance([line for _, line in headings], terms)):
-        scores[number] = max(scores[number], before[number] + score + (before[number] if score else 0) / 2)
-    best = max(scores, default=0)
-    names = tuple(name for word in query.split() if (name := word.strip("`'\"?,.:;()")) not in QUESTION_WORDS and name)
+        bonus[number] = max(bonus.get(number, 0), score and score + scores[number] / 2)
+    best, names = max(scores, default=0), set(names_in(query))
     for anchor, start in page.anchors.items():
-        if anchor.endswith(names) and spans:
-            exact = any(anchor == name or anchor.endswith("." + name) for name in names)
-            scores[bisect_right(starts, start) - 1] += best * exact / len(names)
-    order = sorted(range(len(spans)), key=scores.__getitem__, reverse=True)
-    return [spans[number] for number in order if scores[number] > best / 4]
+        number = bisect_right(starts, start) - 1
+        if scores[number] and pattern(r"[\W_]").sub("", anchor).casefold().endswith(tuple(names)):
+            is_exact = anchor.rpartition(".")[2] in pattern(r"\w+").findall(query)
+            bonus[number] = bonus.get(number, 0) + best * (is_exact + (not names.isdisjoint(names_of_anchor(anchor))))
+    order = sorted(range(len(spans)), key=lambda number: scores[number] + bonus.get(number, 0), reverse=True)
+    return [spans[number] for number in order if scores[number] + bonus.get(number, 0) > best / 3]
 
 
 class Passage(NamedTuple):
@@ -3096,12 +3111,16 @@ def text_at(row: Any, paths: str) -> str:
     return ""
 
 
+def hit_of(fields: Iterable[str]) -> SearchResult:
+    title, url, snippet, day = fields
+    return SearchResult(title, url, snippet, day)
+
+
 def hits_at(data: Any, path: str, snippet: str, day: str, title: str = "title", url: str = "url") -> Results:
     rows = dig(data, path)
     if not isinstance(rows, list):
         raise broken(f"JSON with no list of results at {path!r}")
-    fields = (title, url, snippet, day)
-    return Results(SearchResult(*[text_at(row, paths) for paths in fields]) for row in rows if row != {})  # type: ignore[arg-type]
+    return Results(hit_of(text_at(row, paths) for paths in (title, url, snippet, day)) for row in rows if row != {})
 
 
 def mcp_request(url: str, headers: Mapping[str, str], tool: str, arguments: Json) -> Request:
@@ -3166,21 +3185,18 @@ EXA_RECORD = r"(?:\A|\n\n---\n\n)Title: (.*)\nURL: (.*)\nPublished: (.*)\nAuthor
 
 def read_exa(response: Response, config: Config, query: Query) -> Results:
     data, text = mcp_reply(response)
-    if isinstance(data, dict) and (
-        "results" in data
-        or data.keys() <= {"requestId", "searchTime", "notices", "costDollars", "resolvedSearchType", "context"}
-    ):
-        hits = hits_at({"results": []} | data, "results", "highlights|summary|text", "publishedDate")
+    if isinstance(data, dict) and (not data or data.keys() & {"results", "requestId", "searchTime", "notices"}):
+        hits = hits_at({"results": []} | data, "results", "highlights|summary|text", "publishedDate")  # absent if none
         return Results(hits, filter(None, [text_at(data, "notices")]))
     preamble, _, records = text.partition("\n\n") if text.startswith(("Note: ", "Search Time: ")) else ("", "", text)
     fields = ["" if field == "N/A" else field for field in pattern(EXA_RECORD).split(records)[1:]]
     if not fields and not records.startswith("No search results found"):
         raise broken("text in no layout that we know")
-    notes = pattern(r"Note: (.*)").findall(preamble)
-    notes += ["This endpoint cannot filter by date; only hits known to be older were removed."] * bool(query.since())
-    return Results(
-        (SearchResult(*fields[at : at + 2], fields[at + 3], fields[at + 2]) for at in range(0, len(fields), 4)), notes
-    )  # type: ignore[call-arg,misc]
+    hits = Results(map(hit_of, zip(fields[::4], fields[1::4], fields[3::4], fields[2::4])))
+    hits.notes = pattern(r"Note: (.*)").findall(preamble) + ["This endpoint cannot filter by recency."] * bool(
+        query.since()
+    )
+    return hits
 
 
 def ask_parallel(config: Config, query: Query, session: str) -> Request:
@@ -3335,7 +3351,7 @@ def read_feed(response: Response) -> Results:
         return next(filter(None, (node.get("href") or "".join(node.itertext()).strip() for node in found)), "")
 
     items = root.findall(".//{*}item") + root.findall("{*}entry")
-    return Results(SearchResult(*[field(item, names) for names in FEED_FIELDS]) for item in items)  # type: ignore[arg-type]
+    return Results(hit_of(field(item, names) for names in FEED_FIELDS) for item in items)
 
 
 def fill_template(template: str, row: Any) -> str:
@@ -3453,7 +3469,7 @@ def tidy(found: Results, provider: str, lacks: str, query: Query, config: Config
     if "domain" in lacks and query.operators():
         notes.append(f"{provider} cannot filter by domain, so its hits were filtered here and may be few.")
     if "date" in lacks and query.since():
-        notes.append(f"{provider} cannot filter by recency; only hits known to be older were removed.")
+        notes.append(f"{provider} cannot filter by recency fully: only hits known to be older were removed.")
     if hits and not pages:
         notes.append(f"All {len(hits)} hits were outside the filters. Loosen them, or reword the query.")
     return Results(list(pages.values())[: query.limit], notes, provider)
@@ -3465,16 +3481,24 @@ def tidy(found: Results, provider: str, lacks: str, query: Query, config: Config
 
 APPLICATION_ID = 0x57534D49  # "WSMI": marks the file as ours
 INDEX_FORMAT = 1
-# `words` holds what words_of() makes of a page, under the same rowid. Its body has one line for each passage in
-# `layout`. `original` is the download, compressed, from which other views are made.
+# All rows about a page share its id. `copies` has its Markdown, with headings, anchors and passage ends as JSON in
+# `layout`, and the compressed download with its content type, from which other views are made. `words` has a word
+# line for each passage, `labels` those of its title and headings, and `names` what it defines.
 SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {INDEX_FORMAT};
-CREATE TABLE pages (id INTEGER PRIMARY KEY, url TEXT UNIQUE, source TEXT, copied TEXT, date TEXT, title TEXT);
+CREATE TABLE pages (id INTEGER PRIMARY KEY, url TEXT UNIQUE, source TEXT, copied TEXT, date TEXT, title TEXT,
+                    size INTEGER, link_share REAL);
 CREATE TABLE copies (id INTEGER PRIMARY KEY, media_type TEXT, layout TEXT, content TEXT, label TEXT, original BLOB);
-CREATE TABLE aliases (url TEXT PRIMARY KEY, id INTEGER) WITHOUT ROWID;
-CREATE VIRTUAL TABLE words USING fts5(title, headings, body, tokenize = 'porter ascii');
+CREATE TABLE aliases (url TEXT PRIMARY KEY, page TEXT) WITHOUT ROWID;
+CREATE TABLE names (id INTEGER, name TEXT, is_anchor INTEGER, PRIMARY KEY (id, name)) WITHOUT ROWID;
+CREATE INDEX by_name ON names (name, is_anchor);
+CREATE VIRTUAL TABLE words USING fts5(lines, tokenize = 'porter ascii');
+CREATE VIRTUAL TABLE labels USING fts5(lines, tokenize = 'porter ascii');
 """
+LINK = r"!?\[([^][]*)" + LINK_TARGET
+LEADING_NAME = r"(?m)^(?:\|| *-) [`*]+([\w.]+)"  # code that opens a table row or a list item is being defined
+CANDIDATES = 100  # taken from each kind of evidence
 SNIPPET = 700
 
 
@@ -3527,25 +3551,76 @@ def load_page(db: sqlite3.Connection, number: int) -> tuple[Page, list[Span]]:
     return page, list(zip([0, *parsed["ends"]], parsed["ends"]))
 
 
-def store_page(db: sqlite3.Connection, page: Page, response: Response, source: str) -> int:
+def defined_names(page: Page) -> dict[str, bool]:
+    """The names that a page defines, and for each whether an anchor vouches for it."""
+    labels = [page.title, *(heading.text for heading in page.headings)]
+    labels = [pattern(r"^(?:\w+ )?[A-Z]?[\d.]+\.\s|(?:\(| — ).*").sub("", label) for label in labels]  # less numbering
+    names = dict.fromkeys(map(name_of, labels + pattern(LEADING_NAME).findall(page.content)), False)
+    names |= {name: True for anchor in page.anchors for name in names_of_anchor(anchor)}
+    return {name: is_anchor for name, is_anchor in names.items() if 1 < len(name) < 60 and not name.isdigit()}
+
+
+def store_page(db: sqlite3.Connection, page: Page, response: Response, source: str) -> None:
     for (number,) in db.execute("SELECT id FROM pages WHERE url = ?", [page.url]).fetchall():
         delete_page(db, number)
     spans = split_passages(page)
-    row = (page.url, source, date.today().isoformat(), page.date, page.title)
-    number = db.execute("INSERT INTO pages VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid
+    lines = "\n".join(word_line(page.content[start:end]) for start, end in spans)
+    link_share = min(1, len(word_line(" ".join(pattern(LINK).findall(page.content)))) / len(lines))
+    row = (page.url, source, date.today().isoformat(), page.date, page.title, len(page.content), link_share)
+    number = db.execute("INSERT INTO pages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
     layout = json.dumps({"headings": page.headings, "anchors": page.anchors, "ends": [end for _, end in spans]})
     original = zlib.compress(response.body, 3) if page.media_type == "text/html" else b""
     copy = (number, page.media_type, layout, page.content, response.headers.get("content-type", ""), original)
+    labels = "\n".join(map(word_line, [page.title, *(heading.text for heading in page.headings)]))
     db.execute("INSERT INTO copies VALUES (?, ?, ?, ?, ?, ?)", copy)
-    body = "\n".join(word_line(page.content[start:end]) for start, end in spans)
-    words = (number, word_line(page.title), "\n".join(word_line(heading.text) for heading in page.headings), body)
-    db.execute("INSERT INTO words (rowid, title, headings, body) VALUES (?, ?, ?, ?)", words)
-    return number or 0
+    db.execute("INSERT INTO words (rowid, lines) VALUES (?, ?)", [number, lines])
+    db.execute("INSERT INTO labels (rowid, lines) VALUES (?, ?)", [number, labels])
+    db.executemany("INSERT INTO names VALUES (?, ?, ?)", [(number, *name) for name in defined_names(page).items()])
 
 
 def delete_page(db: sqlite3.Connection, number: int) -> None:
-    for name in ("pages", "copies", "words"):
-        db.execute(f"DELETE FROM {name} WHERE rowid = ?", [number])
+    for rows in ("pages WHERE id", "copies WHERE id", "names WHERE id", "words WHERE rowid", "labels WHERE rowid"):
+        db.execute(f"DELETE FROM {rows} = ?", [number])
+
+
+def word_matches(db: sqlite3.Connection, name: str, terms: Sequence[str], only: str) -> dict[int, float]:
+    """BM25 in `words` or `labels`. Terms hold letters, digits and spaces alone, so in quotes they are never syntax."""
+    sql = f"SELECT rowid, -bm25({name}) AS score FROM {name} WHERE {name} MATCH ? {only} ORDER BY score DESC LIMIT ?"
+    return dict(db.execute(sql, [" OR ".join(f'"{term}"' for term in terms), CANDIDATES])) if terms else {}
+
+
+def name_matches(db: sqlite3.Connection, query: str) -> dict[int, float]:
+    """The fewer pages define a name, the more it says of them."""
+    (total,), scores = db.execute("SELECT max(id) FROM pages").fetchone(), dict[int, float]()
+    for name in names_in(query):
+        for is_anchor, weight in ((True, 1.3), (False, 0.5)):
+            sql = "SELECT id FROM names WHERE name = ? AND is_anchor = ? LIMIT ?"
+            rows = db.execute(sql, [name, is_anchor, CANDIDATES]).fetchall()
+            for (number,) in rows if len(rows) < CANDIDATES else ():
+                scores[number] = max(scores.get(number, 0), weight * math.log(1 + total / len(rows)))
+    return scores
+
+
+def rank_pages(db: sqlite3.Connection, query: Query) -> list[int]:
+    def admitted(url: str, day: str) -> bool:
+        return query.admits(url) and not "" < day < query.since()
+
+    db.create_function("admitted", 2, admitted)
+    only = (
+        "AND +rowid IN (SELECT id FROM pages WHERE admitted(url, date))" if query.operators() or query.since() else ""
+    )
+    terms, names = terms_of(query.text, with_parts=False), name_matches(db, query.text)
+    words = word_matches(db, "words", terms, only) or word_matches(db, "words", terms_of(query.text, True), only)
+    labels, scores = word_matches(db, "labels", terms, only), {}
+    numbers = ",".join(map(str, {*words, *labels, *names}))
+    for number, url, day, size, links in db.execute(
+        f"SELECT id, url, date, size, link_share FROM pages WHERE id IN ({numbers})"
+    ):
+        if not only or admitted(url, day):
+            # A table of contents only mentions things, and BM25 alone is too hard on long reference pages.
+            found = words.get(number, 0) * (1 - 0.9 * links) + labels.get(number, 0) / 2 + names.get(number, 0)
+            scores[number] = found * (size / 10_000 + 0.1) ** 0.1
+    return sorted(scores, key=scores.__getitem__, reverse=True)[: query.limit]
 
 
 class SiteIndex:
@@ -3562,20 +3637,14 @@ class SiteIndex:
 
     def search(self, query: Query) -> Results:
         with self.reading() as db:
-            return Results(self.hit(db, number, query) for number in self.ranked(db, query))
-
-    def ranked(self, db: sqlite3.Connection, query: Query) -> list[int]:
-        terms = terms_of(query.text)
-        match = " OR ".join(f'"{term}"' for term in terms)
-        sql = "SELECT rowid FROM words WHERE words MATCH ? ORDER BY bm25(words, 10, 5, 1) LIMIT ?"
-        return [n for (n,) in db.execute(sql, [match, query.limit])] if terms else []
+            return Results(self.hit(db, number, query) for number in rank_pages(db, query))
 
     def hit(self, db: sqlite3.Connection, number: int, query: Query) -> SearchResult:
         page, spans = load_page(db, number)
-        (body,) = db.execute("SELECT body FROM words WHERE rowid = ?", [number]).fetchone()
+        (body,) = db.execute("SELECT lines FROM words WHERE rowid = ?", [number]).fetchone()
         ranked = rank_passages(page, query.text, spans, body.split("\n")) or spans
         text = "\n…\n".join(passage.text for passage in choose_passages(page, ranked[:2], 2 * SNIPPET, 0))
-        return SearchResult(page.title, page.url, pattern(r"!?\[([^][]*)" + LINK_TARGET).sub(r"\1", text), page.date)
+        return SearchResult(page.title, page.url, pattern(LINK).sub(r"\1", text), page.date)
 
     def page(self, url: str, view: View, deadline: Deadline) -> Page | None:
         with self.reading() as db:
@@ -3609,7 +3678,6 @@ def updating(path: str) -> Iterator[sqlite3.Connection]:
                 os.chmod(draft, os.stat(path).st_mode)
                 start_draft(db, path)
                 yield db
-                db.execute("INSERT INTO words (words) VALUES ('optimize')")
                 db.execute("COMMIT")
             if os.name == "nt":  # Windows cannot replace a file that is open
                 lock.close()
@@ -3689,6 +3757,13 @@ def with_retries(attempt: Callable[[], T], deadline: Deadline) -> T:
                 raise
             deadline.sleep(max(delay, error.retry_after))
     return attempt()
+
+
+def all_failed(errors: Mapping[str, WebSearchError]) -> WebSearchError:
+    first, *others = errors.values()
+    kind = first.kind if all(error.kind == first.kind for error in others) else "provider"
+    reasons = "".join(f"\n- {name}: {error}" for name, error in errors.items())
+    return WebSearchError(kind, f"The search failed.{reasons}", first.status, first.retry_after)
 
 
 def fair_shares(sizes: Sequence[int], budget: int) -> list[int]:
@@ -3843,7 +3918,8 @@ class Client:
 
     def race(self, names: Sequence[str], query: Query, session: str, deadline: Deadline) -> Results:
         """Ask providers in turn, moving on at a failure or a long silence, and take the first good answer."""
-        waiting, errors = deque(names), {}
+        waiting = deque(names)
+        errors: dict[str, WebSearchError] = {}
         with Jobs[Results](deadline) as jobs:
             try:
                 while waiting or jobs.running:
@@ -3851,6 +3927,7 @@ class Client:
                         name = waiting.popleft()
                         jobs.start(name, partial(self.ask, name, query, session, len(names) == 1))
                     if waiting and not jobs.wait(HEDGE_SECONDS):
+                        self.pacers[name].rest(WebSearchError("timeout", "It is slow."))
                         continue
                     name, outcome = jobs.next()
                     if isinstance(outcome, Results):
@@ -3859,14 +3936,7 @@ class Client:
                     errors[name] = outcome
             except WebSearchError as error:
                 errors |= dict.fromkeys([*jobs.running, *waiting], error)
-            finally:
-                for name in names[: names.index(name)]:  # overtaken while silent
-                    if name in jobs.running and not deadline.parent_cancelled():
-                        self.pacers[name].rest(WebSearchError("timeout", "It did not answer."))
-        first = next(iter(errors.values()))
-        kind = first.kind if len({error.kind for error in errors.values()}) == 1 else "provider"
-        reasons = "".join(f"\n- {name}: {error}" for name, error in errors.items())
-        raise WebSearchError(kind, f"The search failed.{reasons}", first.status, first.retry_after)
+        raise all_failed(errors)
 
     def ask(self, name: str, query: Query, session: str, alone: bool, job: Deadline) -> Results:
         pacer, row = self.pacers[name], PROVIDERS.get(name)
@@ -3874,7 +3944,9 @@ class Client:
         try:
             found = self.results_from(name, query, session, alone, job)
             pacer.rest_until = 0
-            return tidy(found, name, row.lacks if row else "" if name == "index" else "domain date", query, self.config)
+            return tidy(
+                found, name, row.lacks if row else "date" if name == "index" else "domain date", query, self.config
+            )
         except WebSearchError as error:
             if was_throttled:
                 raise
@@ -4125,7 +4197,7 @@ class Crawl(Source):
                 self.waiting.append(url)
 
     def sitemap_links(self) -> list[str]:
-        site, links = urljoin(self.folder, "/"), []
+        site, links = urljoin(self.folder, "/"), list[str]()
         listed = self.downloader.robots(site, Deadline(FETCH_SECONDS)).sitemaps
         maps = list(dict.fromkeys([*listed, self.folder + "sitemap.xml", site + "sitemap.xml"]))
         for number, address in enumerate(maps):
