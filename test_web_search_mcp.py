@@ -936,6 +936,23 @@ def test_r26_a_thread_keeps_every_reply_with_its_author(question):
     assert lines[2:] == [line for n, text in enumerate(replies) for line in (f"user{n}", text.strip())]
 
 
+def test_a_portal_page_without_landmarks_or_headings_gives_its_story():
+    links = "".join(f"<li><a href=/{n}>本市今日新闻速览第{n}条消息</a></li>" for n in range(25))
+    story = "".join(
+        f"<p>第{n}班渡轮每小时开出，船票可以在船上向船员购买，旅客应当提前十分钟到达码头。</p>" for n in range(8)
+    )
+    html = f"<title>渡轮恢复通航_港城网</title><div class=a1><ul>{links}</ul></div><div class=a2><div class=bt>渡轮恢复通航</div>"
+    html += f"<div class=zw>{story}</div></div><div class=a3><ul>{links.replace('今日', '本周')}</ul></div><div>港城网 版权所有</div>"
+    content = w.extract(html, format="text").content
+    assert content.count("船票") == 8 and "新闻速览" not in content and "版权" not in content
+
+
+def test_a_shell_gives_the_text_that_its_json_carries():
+    data = json.dumps({"props": {"posts": [{"id": "x", "body": "<p>Ferry runs hourly.</p>"}]}})
+    page = w.extract(f"<div id=root></div><script type=application/json>{data}</script><script src=a.js></script>")
+    assert (page.content, page.obstacle) == ("Ferry runs hourly.", "javascript")
+
+
 def test_a_listing_keeps_its_cards():
     cards = "".join(
         f"<div class=card><h3><a href=/p{n}>Deck chair model {n}</a></h3><span>${n}9.00</span></div>" for n in range(24)
@@ -1646,7 +1663,7 @@ def test_indexing_again_updates_one_source_and_keeps_the_others(indexed, folder,
     (folder / "wal.md").unlink()
     (folder / "vpn.html").write_text("<p>Use the tunnel.")
     w.build_index(indexed, [str(folder)], print)
-    assert [names(indexed.search(query)) for query in ("tide", "tunnel", "vpn", "caps")] == [
+    assert [names(indexed.search(query)) for query in ("tide", "tunnel", "token", "caps")] == [
         ["tides.pdf"],
         ["vpn.html"],
         [],
@@ -2256,10 +2273,12 @@ def test_the_lone_file_serves_the_official_client_through_a_real_searx(
         "title_query": "t",
         "content_query": "c",
     }
-    settings = {"use_default_settings": {"engines": {"keep_only": []}}, "engines": [engine]}
-    (tmp_path / "searx.yml").write_text(
-        json.dumps(settings | {"server": {"port": port, "bind_address": "127.0.0.1", "secret_key": "test"}})
-    )
+    example = Path("/usr/share/doc/searx/examples/settings.yml")
+    require(example.is_file(), "searx")
+    # The example's own engines would call the internet.
+    settings = re.sub(r"(?ms)^engines:.*?^(?=[a-z])", f"engines: {json.dumps([engine])}\n", example.read_text("utf-8"))
+    assert len(re.findall(r"\bengine\W+:", settings)) == 1
+    (tmp_path / "searx.yml").write_text(settings.replace("8888", str(port)).replace("ultrasecretkey", "test"), "utf-8")
     start([program("searx-run")], {"SEARX_SETTINGS_PATH": str(tmp_path / "searx.yml")})
     eventually(lambda: listening(port))
     flags = ["--searxng-url", f"http://127.0.0.1:{port}", "--allow-private", "127.0.0.1"]

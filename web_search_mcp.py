@@ -62,7 +62,7 @@ from fnmatch import fnmatchcase
 from functools import cache, cached_property, partial
 from html import unescape
 from html.parser import HTMLParser
-from itertools import accumulate, compress
+from itertools import accumulate, compress, takewhile
 from operator import mul
 from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypeVar, Union
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urljoin, urlsplit, urlunsplit
@@ -802,8 +802,13 @@ def without_fragment(url: str) -> str:
 
 def join_url(base: str, reference: str) -> str:
     """An absolute URL, or '' if the reference is malformed."""
+    reference = reference.strip()
     try:
-        return urljoin(base, reference.strip())
+        return (
+            reference
+            if reference.startswith(("https://", "http://")) and "[" not in reference
+            else urljoin(base, reference)
+        )
     except ValueError:
         return ""
 
@@ -1180,29 +1185,37 @@ BLOCK_TAGS = HEADINGS.keys() | table(
     "form header hgroup hr legend li main menu nav ol p pre search section summary table tbody td tfoot th thead tr ul"
 )
 VOID_TAGS = table("area base br col embed hr img input link meta param source track wbr")
-RAW_TAGS = table("script style title textarea iframe noembed noframes xmp svg")  # read up to their end tag, unparsed
+SKIMMED_TAGS = table("nav footer")  # a third of a typical page, and no part of its main content
+OWN_FOOTERS = ("article", "blockquote", "figure", "li", "main")  # a footer in these is not the page's
+UNPARSED_TAGS = SKIMMED_TAGS | table("script style title textarea iframe noembed noframes xmp svg")
 UNSEEN_TAGS = table("template select datalist audio video canvas rp")
 IGNORED_TAGS = table("html head body area col embed link param source track wbr")
 CELLS = ("td", "th")
-# A start tag ends the nearest of these open elements, unless one of the second group was opened since.
+# Elements that are wanted again after the pass, by tag or (with a colon) by what was noticed about them.
+FOUND = table("base input meta script time title pre math sup sub q s del strike :hidden :shrunk :tab :tabpanel")
+# For a start tag: the open elements that it ends, each unless one of those listed with it was opened since.
 IMPLIED_ENDS = {
-    **dict.fromkeys(BLOCK_TAGS, (("p",), ("table", "button"))),
-    **dict.fromkeys(HEADINGS, (("p", *HEADINGS), ("table", "button", "div"))),
-    **dict.fromkeys(("dd", "dt"), (("dd", "dt"), ("dl", "table"))),
-    **dict.fromkeys(CELLS, (CELLS, ("table",))),
-    **dict.fromkeys(("tbody", "tfoot", "thead"), (("tbody", "tfoot", "thead", "tr", "caption"), ("table",))),
-    "tr": (("tr", "caption"), ("table",)),
-    "li": (("li",), ("ul", "ol", "menu", "table")),
-    "a": (("a",), ("table", "div", "li")),
+    tag: [(name, limits.split()) for name in ended.split()]
+    for tags, ended, limits in [
+        (BLOCK_TAGS, "p", "table button"),
+        (HEADINGS, "p h1 h2 h3 h4 h5 h6", "table button div"),
+        (["dd", "dt"], "dd dt", "dl table"),
+        (CELLS, "td th", "table"),
+        (["tbody", "tfoot", "thead"], "tbody tfoot thead tr caption", "table"),
+        (["tr"], "tr caption", "table"),
+        (["li"], "li", "ul ol menu table"),
+        (["a"], "a", "table div li"),
+    ]
+    for tag in tags
 }
 
-# The closing > is optional, so neither pattern can fail and backtrack: time stays linear on any input.
-START_TAG = r"""<([a-zA-Z][^\s/>]*)([^>=]*(?:=\s*(?:"[^"]*"|'[^']*')?[^>=]*){0,1000})>?"""
-END_TAG = r"</([^\s/>]*)[^>]*>?"
+# A tag, the text after it, and its own end tag if that comes next. All that follows the name is optional, so the
+# pattern cannot fail and backtrack: time stays linear on any input.
+TAG = r"""<(/?)([a-zA-Z][^\s/>]*)([^>=]*(?:=\s*(?:"[^"]*"|'[^']*')?[^>=]*){0,1000})>?([^<]*)(</\2>)?"""
 ATTRIBUTE = r"""([^\s=/]+)(?:\s*=\s*(?:"([^"]*)"|'([^']*)'|(\S*)))?"""
 
 # A quick look at a start tag's text tells whether its attributes are worth parsing now.
-WORTH_A_LOOK = r"hidden|none|style\s*=|sr-only|screen-reader|katex-html|mathjax|=.?tab|gutter|line|ln"
+WORTH_A_LOOK = ("hidden", "style", "sr-only", "screen-reader", "katex-html", "mathjax", "tab")
 HIDING_STYLE = (
     r"(?i)(?:^|;)\s*(?:display\s*:\s*none|visibility\s*:\s*(?:hidden|collapse)|color\s*:\s*transparent(?!.*clip)"
     r"|(?:left|top|text-indent)\s*:\s*-\d{4}|(?:max-)?(?:height|width)\s*:\s*[01](?:px)?\s*;.{0,99}overflow\s*:\s*hidden)"
@@ -1214,7 +1227,6 @@ REPEAT_CLASSES = table("katex-html MathJax_Preview MathJax")  # a formula once m
 # Hidden now, but one click away (tabs, accordions), shown once streamed (React's S:0), or shown as a picture (math).
 REVEALED = r"(?i)(?:\b|_)tab(?:s|panel|content|pane|item)?(?:\b|_)|accordion|collaps|faq|answer|spoiler|mathml|\bS:\w+$"
 MIN_CURTAIN_WORDS = 200
-GUTTER = r"(?i)gutter|line-?n(?:o|um)|\blnt?\b|blob-num"
 
 
 class Node:
@@ -1274,6 +1286,10 @@ def is_hidden(node: Node) -> bool:
     return not HIDING_CLASSES.isdisjoint(node.get("class").split())
 
 
+def closes_itself(source: str) -> bool:
+    return source[-1:] == "/" and source[-2:-1] in " \"'"
+
+
 class Document(HTMLParser):
     """One pass over a page. HTMLParser drives it; each kind of markup is matched here by one pattern.
 
@@ -1281,24 +1297,24 @@ class Document(HTMLParser):
     patch releases, and parse every attribute.
     """
 
-    def __init__(self, html: str, deadline: Deadline) -> None:
+    def __init__(self, html: str, deadline: Deadline, skim: bool = False) -> None:
         super().__init__()
         self.deadline, self.size = deadline, 0
+        self.skim, self.skimmed = skim, 0  # whether to pass over menus and footers, and how much text they had
         self.root = Node("body")
+        self.root.is_block = True
         self.open = [self.root]
         self.innermost: dict[str, int] = {}  # each tag's deepest place in `open`, so that no search is needed
         self.outer: list[int] = [0]  # the place that each open element took over in `innermost`
         self.found: dict[str, list[Node]] = {name: [] for name in FOUND}
-        self.endless: set[str] = set()  # raw tags with no end tag left in the page
-        self.match_start, self.match_end = pattern(START_TAG).match, pattern(END_TAG).match
-        self.worth_a_look = pattern(WORTH_A_LOOK).search
+        self.ends: dict[str, re.Match[str] | None] = {}  # the end tag last found for each raw tag
+        self.ordinary: set[str] = {""}  # attribute texts that hide nothing; a page repeats them a lot
         html = pattern(r"&#[0-9]{12,}").sub("&#xfffd", html)  # int() refuses very long numbers
         self.feed(html.replace("\r\n", "\n").replace("\r", "\n") if "\r" in html else html)
         self.close()
-        self.close_to(1)
 
     def updatepos(self, i: int, j: int) -> int:
-        return j  # we need no line numbers, and counting them takes an eighth of the time
+        return j  # we need no line numbers
 
     def handle_data(self, data: str) -> None:
         self.open[-1].children.append(data)
@@ -1312,36 +1328,62 @@ class Document(HTMLParser):
 
     parse_pi = parse_html_declaration
 
-    def parse_endtag(self, i: int) -> int:
-        found: Any = self.match_end(self.rawdata, i)
-        tag = found[1].lower()
-        place = self.innermost.get(tag, 0)
-        if not place and tag in HEADINGS:
-            place = self.nearest(HEADINGS)
+    def parse_starttag(self, i: int) -> int:
+        """Read tags and text for as long as they alternate, then hand back to HTMLParser."""
+        html, match, start, opened = self.rawdata, pattern(TAG).match, i, self.open
+        while found := match(html, i):
+            slash, tag, source, text, closer = found.groups()
+            i, tag = found.end(), tag.lower()
+            if slash:
+                self.end_element(tag)
+            elif tag in UNPARSED_TAGS and (end := self.pass_over(tag, source, found.start(4))):
+                i = end
+                continue
+            elif tag not in IGNORED_TAGS:
+                self.start_element(tag, source)
+            if text:
+                opened[-1].children.append(unescape(text) if "&" in text else text)
+            if closer:
+                self.end_element(tag)
+        return i if i > start else self.parse_html_declaration(i)
+
+    parse_endtag = parse_starttag
+
+    def start_element(self, tag: str, source: str) -> None:
+        """Open an element. One that cannot be seen is opened too, but is not attached to the tree."""
+        self.size += 1
+        if not self.size % 4096:
+            self.check_limits()
+        opened, innermost, node = self.open, self.innermost, Node(tag, source)
+        for ended, limits in IMPLIED_ENDS.get(tag, ()):
+            if (place := innermost.get(ended)) and place > self.nearest(limits):
+                self.close_to(place)
+        depth = len(opened)
+        shown = (source in self.ordinary and tag not in UNSEEN_TAGS) or self.is_shown(node)
+        if shown and depth > MAX_DEPTH:
+            node.children = opened[-1].children
+            node.children.append(Node("br") if node.is_block or tag == "br" else "")
+        elif shown:
+            opened[-1].children.append(node)
+            if tag in self.found:
+                self.found[tag].append(node)
+            if node.is_block and not opened[-1].is_block:
+                for parent in takewhile(lambda parent: not parent.is_block, reversed(opened)):
+                    parent.is_block = True
+        if tag not in VOID_TAGS and not (source[-1:] == "/" and closes_itself(source)):
+            self.outer.append(innermost.get(tag, 0))
+            innermost[tag] = depth
+            opened.append(node)
+
+    def end_element(self, tag: str) -> None:
+        if self.open[-1].tag == tag and tag != "body":
+            self.innermost[self.open.pop().tag] = self.outer.pop()
+            return
+        place = self.innermost.get(tag) or (self.nearest(HEADINGS) if tag in HEADINGS else 0)
         if place and place >= self.innermost.get("table", 0):  # an end tag cannot reach out of a table
             self.close_to(place)
         elif tag in ("p", "br"):
             self.open[-1].children.append(Node("br"))
-        return int(found.end())
-
-    def parse_starttag(self, i: int) -> int:
-        found: Any = self.match_start(self.rawdata, i)
-        tag, source, end = found[1].lower(), found[2], int(found.end())
-        if tag in IGNORED_TAGS:
-            return end
-        self.size += 1
-        if not self.size % 4096:
-            self.check_limits()
-        if tag in IMPLIED_ENDS:
-            self.end_implied(*IMPLIED_ENDS[tag])
-        node = Node(tag, source)
-        empty = tag in VOID_TAGS or (source[-1:] == "/" and source[-2:-1] in " \"'")
-        if tag in self.found:
-            self.found[tag].append(node)
-        if tag in RAW_TAGS:
-            return end if empty else self.read_raw(node, end)
-        self.add(node, empty)
-        return end
 
     def check_limits(self) -> None:
         self.deadline.check()
@@ -1351,61 +1393,51 @@ class Document(HTMLParser):
     def nearest(self, tags: Iterable[str]) -> int:
         return max([self.innermost.get(tag, 0) for tag in tags])
 
-    def end_implied(self, tags: Sequence[str], limits: Sequence[str]) -> None:
-        for tag in tags:
-            place = self.innermost.get(tag)
-            if place and place > self.nearest(limits):
-                self.close_to(place)
-
     def close_to(self, place: int) -> None:
         while len(self.open) > place:
             self.innermost[self.open.pop().tag] = self.outer.pop()
 
-    def add(self, node: Node, empty: bool) -> None:
-        """Open an element. One that cannot be seen is opened too, but is not attached to the tree."""
-        parent, depth = self.open[-1], len(self.open)
-        if self.is_shown(node) if node.tag in UNSEEN_TAGS or self.worth_a_look(node.source.lower()) else True:
-            if depth > MAX_DEPTH:
-                parent.children.append(Node("br") if node.is_block or node.tag == "br" else "")
-                node.children = parent.children
-            else:
-                parent.children.append(node)
-                while node.is_block and depth > 1 and not self.open[depth - 1].is_block:
-                    depth -= 1
-                    self.open[depth].is_block = True
-        if not empty:
-            self.outer.append(self.innermost.get(node.tag, 0))
-            self.innermost[node.tag] = len(self.open)
-            self.open.append(node)
-
     def is_shown(self, node: Node) -> bool:
-        classes = node.get("class")
-        if node.tag in UNSEEN_TAGS or not REPEAT_CLASSES.isdisjoint(classes.split()):
+        if node.tag in UNSEEN_TAGS:
             return node.has("shadowrootmode")
+        if not any(map(node.source.lower().__contains__, WORTH_A_LOOK)):
+            self.ordinary.add(node.source)
+            return True
+        if not REPEAT_CLASSES.isdisjoint(node.get("class").split()):
+            return False
         if is_hidden(node) and node.tag != "main":
             self.found[":hidden"].append(node)
             return False
-        if ":" + node.get("role") in (":tab", ":tabpanel"):
-            self.found[":" + node.get("role")].append(node)
-        if pattern(GUTTER).search(classes):
-            self.found[":gutter"].append(node)
-        if (zero := pattern(ZERO_STYLE).search(node.get("style"))) and zero[1].lower() == "font-size":
-            self.found[":shrunk"].append(node)
+        zero = pattern(ZERO_STYLE).search(node.get("style"))
+        noticed = ":shrunk" if zero and zero[1].lower() == "font-size" else ":" + node.get("role")
+        if noticed not in (":shrunk", ":tab", ":tabpanel"):
+            self.ordinary.add(node.source)
+        elif len(self.open) <= MAX_DEPTH:
+            self.found[noticed].append(node)
         return True
 
-    def read_raw(self, node: Node, start: int) -> int:
-        end_tag = pattern(rf"</(?i:{node.tag})(?=[\s/>])[^>]*>?")
-        end = None if node.tag in self.endless else end_tag.search(self.rawdata, start)
+    def pass_over(self, tag: str, source: str, start: int) -> int:
+        """Take an element whole, without parsing what is in it. Gives where it ends, or 0 if it must be parsed."""
+        if tag in SKIMMED_TAGS and (not self.skim or (tag == "footer" and self.nearest(OWN_FOOTERS))):
+            return 0
+        if closes_itself(source):
+            return start
+        end = self.ends.get(tag)
+        if tag not in self.ends or (end and end.start() < start):
+            end = self.ends[tag] = pattern(rf"</(?i:{tag})(?=[\s/>])[^>]*>?").search(self.rawdata, start)
         if not end:
-            self.endless.add(node.tag)
-            return len(self.rawdata) if node.tag in ("script", "style") else start
-        if node.tag in ("title", "xmp") or "json" in node.source or "math/tex" in node.source:
-            node.children.append(self.rawdata[start : end.start()])
-        if node.tag == "xmp" or "math/tex" in node.source:
-            node.tag = "pre" if node.tag == "xmp" else "math"
-            node.is_block = node.tag == "pre"
-            self.found.get(node.tag, []).append(node)
-            self.add(node, empty=True)
+            return len(self.rawdata) if tag in ("script", "style") else 0 if tag in SKIMMED_TAGS else start
+        if tag in SKIMMED_TAGS:
+            if pattern(rf"<(?i:{tag}|h1|main|article)\b").search(self.rawdata, start, end.start()):
+                return 0
+            self.skimmed += len(pattern(r"<[^>]*>?\s*").sub("", self.rawdata[start : end.start()]))
+            self.open[-1].children.append(Node("hr"))
+        elif tag in ("title", "xmp", "script"):
+            wanted = tag != "script" or "json" in source or "math/tex" in source
+            name = "pre" if tag == "xmp" else "math" if "math/tex" in source else tag
+            node = Node(name, source).holding([self.rawdata[start : end.start()] if wanted else ""])
+            self.found[name].append(node)
+            self.open[-1].children += [node] * (name != tag)
         return end.end()
 
     def meta(self, *names: str) -> str:
@@ -1434,9 +1466,6 @@ class Document(HTMLParser):
     def base(self, url: str) -> str:
         return next((join_url(url, node.get("href")) for node in self.found["base"] if node.has("href")), url)
 
-
-# Elements that are wanted again after the pass, by tag or (with a colon) by what was noticed about them.
-FOUND = table("a base input meta script time title math sup sub q s del strike :hidden :shrunk :gutter :tab :tabpanel")
 
 MATHML = {
     "mfrac": r"\frac{{{0}}}{{{1}}}",
@@ -1487,15 +1516,9 @@ def spell_struck(node: Node) -> None:
         node.children = ["~~", *node.children, "~~"]
 
 
-def drop_gutter(node: Node) -> None:
-    if pattern(r"[\s\d]*").fullmatch(node.text()):
-        node.children = []
-
-
 SPELLINGS = {
     "math": spell_math,
     "q": spell_quote,
-    ":gutter": drop_gutter,
     **dict.fromkeys(("sup", "sub"), spell_script),
     **dict.fromkeys(("s", "del", "strike"), spell_struck),
 }
@@ -1522,9 +1545,9 @@ def lift_curtain(document: Document) -> None:
             document.root.children.append(hidden.pop(place))
 
 
-def parse_html(html: str, deadline: Deadline) -> Document:
+def parse_html(html: str, deadline: Deadline, skim: bool = False) -> Document:
     """A page's tree, with what markup alone would say (powers, formulas, tabs) spelled out in its text."""
-    document = Document(html, deadline)
+    document = Document(html, deadline, skim)
     found = document.found
     for node in found[":shrunk"]:
         if not any("class" in n.source or "font-size" in n.source for n in node.elements()):
@@ -1545,7 +1568,9 @@ def parse_html(html: str, deadline: Deadline) -> Document:
 
 BREAK = "\0"  # stands for <br> while white space is folded
 CONTROLS = table("a button label")
+WHOLE_TAGS = table("pre code table") | HEADINGS.keys()
 ROW_GROUPS = table("thead tbody tfoot form")
+GUTTER = r"(?i)gutter|line-?n(?:o|um)|\blnt?\b|blob-num"
 MAX_PLAIN_CELL = 600  # without header cells, a table with a longer cell is taken for layout
 
 
@@ -1613,6 +1638,13 @@ def plain_text(items: Iterable[Item]) -> str:
     return fold_space("".join(pieces))
 
 
+def is_gutter(node: Node) -> bool:
+    """Whether an element of a code listing holds only its line numbers."""
+    return bool(
+        pattern(GUTTER).search(node.source) and node.tag != "code" and pattern(r"[\s\d]*").fullmatch(node.text())
+    )
+
+
 def gather_code(node: Node, pieces: list[str]) -> None:
     """Code exactly as shown. Highlighters wrap lines in elements, with or without a newline between them."""
     after_block = False
@@ -1621,14 +1653,14 @@ def gather_code(node: Node, pieces: list[str]) -> None:
             pieces += filter(None, [item.removeprefix("\n") if after_block else item])
         elif item.tag == "br":
             pieces.append("\n")
-        elif item.tag in BLOCK_TAGS and item.tag not in CELLS:
+        elif item.tag in BLOCK_TAGS and item.tag not in CELLS and not is_gutter(item):
             if pieces and not pieces[-1].endswith("\n"):
                 pieces.append("\n")
             start = len(pieces)
             gather_code(item, pieces)
             if len(pieces) == start or not pieces[-1].endswith("\n"):
                 pieces.append("\n")
-        elif item.tag != "button":
+        elif item.tag != "button" and not is_gutter(item):
             gather_code(item, pieces)
         after_block = isinstance(item, Node) and item.tag in BLOCK_TAGS
 
@@ -1639,20 +1671,23 @@ def code_text(node: Node) -> str:
     return visible("".join(pieces).replace("\xa0", " ")).lstrip("\n").rstrip()
 
 
-def data_rows(node: Node) -> list[list[Node]]:
-    """The cells of a table that holds data, row by row. None for one that lays out a page."""
+def table_rows(node: Node) -> list[list[Node]]:
     groups = sorted(node.elements(), key=lambda group: (group.tag != "thead", group.tag == "tfoot"))
-    found = [row for group in groups for row in (group.elements() if group.tag in ROW_GROUPS else [group])]
-    rows = [cells for row in found if (cells := [cell for cell in row.elements() if cell.tag in CELLS])]
+    rows = [row for group in groups for row in (group.elements() if group.tag in ROW_GROUPS else [group])]
+    return [cells for row in rows if (cells := [cell for cell in row.elements() if cell.tag in CELLS])]
+
+
+def holds_data(node: Node, rows: list[list[Node]]) -> bool:
+    """Whether a table holds data, and does not just lay out a page."""
     if len(rows) < 2 or max(map(len, rows)) < 2 or node.get("role") in ("presentation", "none"):
-        return []
+        return False
     headed = any(cell.tag == "th" for row in rows for cell in row)
     if any(n.tag in ("table", "pre") or (n.tag in HEADINGS and not headed) for n in node.descendants()):
-        return []
-    texts = [cell.text() for row in rows for cell in row] + [n.text() for n in groups if n.tag == "caption"]
+        return False
+    texts = [cell.text() for row in rows for cell in row] + [n.text() for n in node.elements() if n.tag == "caption"]
     if len("".join(node.text().split())) > len("".join("".join(texts).split())):  # a grid would lose text outside cells
-        return []
-    return rows if headed or all(len(" ".join(text.split())) <= MAX_PLAIN_CELL for text in texts) else []
+        return False
+    return headed or all(len(" ".join(text.split())) <= MAX_PLAIN_CELL for text in texts)
 
 
 def table_grid(rows: list[list[Node]]) -> list[list[Node | None]]:
@@ -1689,20 +1724,32 @@ class Layout:
         self.walk(document.root, None)
 
     def walk(self, node: Node, parent: Box | None) -> None:
-        box = Box(node, parent, len(self.blocks))
+        tag, box = node.tag, Box(node, parent, len(self.blocks))
         self.boxes.append(box)
         if not len(self.boxes) % 4096:
             self.deadline.check()
-        if node.tag == "pre" or (node.tag == "code" and all(n.tag != "pre" for n in node.descendants())):
-            self.add(Block(box, [node], code_text(node)))
-        elif node.tag == "table" and (rows := data_rows(node)) and (grid := table_grid(rows)):
-            self.split([child for child in node.elements() if child.tag == "caption"], box)
-            self.add_run([cell for row in rows for cell in row], box).grid = grid
-        elif node.tag in HEADINGS and len(node.text()) < 500:
-            self.add_run(node.children, box)
-        else:
+        if tag not in WHOLE_TAGS or not self.add_whole(node, box):
             self.split(node.children, box)
         box.end = len(self.blocks)
+
+    def add_whole(self, node: Node, box: Box) -> bool:
+        """Add an element as one block, if it is code, a data table or a heading."""
+        if node.tag in HEADINGS:
+            if is_short := len(node.text()) < 500:  # else its end tag is missing
+                self.add_run(node.children, box)
+            return is_short
+        if node.tag == "pre" or (node.tag == "code" and all(inner.tag != "pre" for inner in node.descendants())):
+            self.add(Block(box, [node], code_text(node)))
+            return True
+        rows = table_rows(node) if node.tag == "table" else []
+        if rows and all(len(row) == 2 and is_gutter(row[0]) for row in rows):  # code beside its line numbers
+            lines: list[Item] = [Node("div").holding([row[1]]) for row in rows]
+            self.walk(rows[0][1] if len(rows) == 1 else Node("pre", node.source).holding(lines), box)
+            return True
+        if grid := holds_data(node, rows) and table_grid(rows):
+            self.split([child for child in node.elements() if child.tag == "caption"], box)
+            self.add_run([cell for row in rows for cell in row], box).grid = grid
+        return bool(grid)
 
     def split(self, items: Iterable[Item], box: Box) -> None:
         run: list[Item] = []
@@ -1724,7 +1771,7 @@ class Layout:
         pieces: list[str] = []
         linked = gather(items, pieces)
         text = fold_space("".join(pieces))
-        return self.add(Block(box, items, text, len(text) if box.link else min(linked, len(text))))
+        return self.add(Block(box, items, text, len(text) if box.link or linked > len(text) else linked))
 
     def add(self, block: Block) -> Block:
         (self.blocks if block.text else self.asides.setdefault(len(self.blocks), [])).append(block)
@@ -1762,6 +1809,8 @@ CUES = {
     "figure": "figure",
 }
 CUE_OF = {word: cue for cue, words in CUES.items() for word in words.split()}
+NAMING_ATTRIBUTES = r"""\s(class|id|role|itemprop) ?= ?("[^"]*|'[^']*|\S*)"""
+TITLED_TAGS = table("section dt") | HEADINGS.keys()  # their ids are made from their text, which may be about anything
 FURNITURE = table("menu footer dialog consent")  # counts for little when the page as a whole is measured
 CLUTTER = FURNITURE | table("sidebar comment related promo slider form hidden review")  # is never kept by a mere rule
 PLUG_HEADING = (
@@ -1772,39 +1821,39 @@ PLUG_WORDS = (
     r"cookie|subscrib|newsletter|sign up|log ?in|sign in|privacy|rights reserved|affiliate|read more|learn more"
     r"|click here|follow us|share|contact us|advertis|©|datenschutz|weiterlesen|版权|责任编辑|分享|登录"
 )
-THREAD_URL = r"(?i)forum|/threads?/|viewtopic|/questions/\d|/discussions?/|/comments/|community\.|/t/|/issues/\d|bbs"
+THREAD_URL = r"(?i)forum|bbs|community\.|/threads?/|showthread|viewtopic|/questions/\d|discuss|/comments/|/issues/\d"
 STOPS = tuple('.!?。！？”"')
-AUTHOR = r"(?i)author|user|creator|poster"
+AUTHOR = r"""(?i)author|user-?_?name|creator|["' ]user["' ]"""
 LITTLE_TEXT = 400  # characters; with no more than this, look further, and suspect a shell or a wall
 PROSE_FROM = 40  # what a block has beyond this many characters counts as prose
 
 # Each feature's weight on a page with next to no prose, and on one with much; other pages lie between. A block is
 # kept if its features add up to more than 0. Fitted by .ci/fit.py on WCXB (Murrough Foley, 2026, CC-BY-4.0).
 WEIGHTS = """
-after_lead        0.25 -0.58      ends_in_colon     0.63  0.56      links            -0.89 -0.69
-any              -0.23  0.00      ends_in_dots     -1.03 -0.90      listing           0.97 -0.20
-before_headline  -0.47 -0.08      ends_in_stop      0.48  0.49      menu              0.02 -0.08
-beside_lead      -0.23  0.16      ends_open        -0.32 -0.14      near_end         -0.29 -0.82
-body              0.14  0.08      figure           -0.62 -0.83      near_headline     1.35  1.02
-box1_density      0.79  0.49      footer           -2.34 -1.74      no_headline       0.75  1.28
-box1_headline    -0.10 -0.49      form             -1.22 -1.00      outside_article  -0.67 -0.85
-box1_links       -0.10 -0.46      group_count       1.50  0.23      outside_main     -1.88 -1.04
-box1_text         0.10 -0.15      group_leads       0.25  0.22      page_lead        -0.20 -0.40
-box2_density     -0.21 -0.49      group_of_one     -0.09 -0.53      page_prose       -1.65 -1.08
-box2_headline     0.29  0.14      group_on_topic    0.45  0.32      plug_words       -1.23 -0.60
-box2_links       -0.13 -0.49      group_text        2.88  1.58      product          -0.51 -0.75
-box2_text         0.14  0.37      header           -0.86 -0.38      promo            -0.42 -0.34
-box3_density      0.57  0.61      hidden           -0.03 -0.24      prose_nearby     -0.52  0.08
-box3_headline     0.48  0.19      in_core           0.38  0.40      quote             0.87  0.61
-box3_links       -0.19 -0.46      in_wide_core     -0.01  0.99      related          -0.69 -0.66
-box3_text        -0.28 -0.05      is_code           0.35  0.40      repeat_long      -2.95 -3.10
-byline           -0.37 -0.68      is_heading        0.96  0.26      repeat_short     -1.59 -1.25
-callout           0.18  0.30      is_item          -1.01  0.15      review           -0.77 -0.55
-caption          -1.27 -1.32      is_other         -0.76 -0.84      sidebar          -1.03 -0.23
-comment          -1.03 -1.54      is_paragraph      0.33 -0.45      slider           -0.61 -0.47
-consent          -1.48 -1.28      is_table         -0.12  0.48      thread           -0.43 -0.59
-details           1.38  0.44      legal            -0.72 -0.83      under_plug       -0.62 -0.77
-dialog           -1.51 -1.26      length           -0.27 -0.08      with_headline     0.29  0.48
+after_lead       -0.12 -0.73      ends_in_colon     0.65  0.56      links            -1.03 -0.75
+any               0.06  0.03      ends_in_dots     -0.88 -0.80      listing           0.71 -0.07
+before_headline  -0.28  0.01      ends_in_stop      0.44  0.44      menu              0.23  0.06
+beside_lead       0.13  0.16      ends_open        -0.16 -0.16      near_end          0.01 -0.55
+body             -0.05  0.14      figure           -0.68 -0.93      near_headline     1.42  1.25
+box1_density      0.75  0.54      footer           -1.39 -1.01      no_headline       0.85  1.20
+box1_headline    -0.25 -0.47      form             -1.22 -1.26      outside_article  -0.78 -0.94
+box1_links        0.05 -0.36      group_count       1.64  0.25      outside_main     -1.90 -0.92
+box1_text        -0.11 -0.17      group_leads       0.34  0.12      page_lead        -0.56 -0.50
+box2_density     -0.23 -0.45      group_of_one     -0.01 -0.49      page_prose       -1.63 -1.09
+box2_headline     0.05  0.20      group_on_topic    0.54  0.31      plug_words       -1.38 -0.68
+box2_links       -0.23 -0.60      group_text        2.36  1.39      product          -0.49 -0.84
+box2_text         0.14  0.43      header           -0.71 -0.32      promo            -0.11 -0.24
+box3_density      0.38  0.47      hidden           -0.01 -0.37      prose_nearby     -0.21  0.11
+box3_headline     0.28  0.02      in_core           0.44  0.43      quote             0.65  0.53
+box3_links       -0.18 -0.44      in_wide_core      0.11  0.90      related          -0.65 -0.59
+box3_text        -0.22  0.05      is_code           0.26  0.29      repeat_long      -3.20 -3.16
+byline           -0.46 -0.79      is_heading        0.97  0.18      repeat_short     -2.13 -1.45
+callout           0.83  0.82      is_item          -0.85  0.26      review           -1.03 -0.59
+caption          -1.11 -1.29      is_other         -0.50 -0.81      sidebar          -0.88 -0.25
+comment          -1.19 -1.59      is_paragraph      0.22 -0.43      slider           -0.88 -0.56
+consent          -1.63 -1.38      is_table         -0.03  0.55      thread           -0.66 -0.61
+details           0.52  0.54      legal            -0.70 -1.00      under_plug       -0.71 -0.72
+dialog           -2.11 -1.42      length            0.06 -0.07      with_headline     0.06  0.38
 """
 Features = dict[str, float]
 
@@ -1814,34 +1863,36 @@ def weight_table() -> dict[str, tuple[float, float]]:
     return {name: (float(a), float(b)) for name, a, b in pattern(r"(\w+) +(\S+) +(\S+)").findall(WEIGHTS)}
 
 
-def cues_of(node: Node) -> frozenset[str]:
-    names = ""
-    if node.source:  # the id of a section or a term is made from its heading, which may be about anything
-        identity = "" if node.tag in ("section", "dt") or node.tag in HEADINGS else node.get("id")
-        names = f"{node.get('class')} {identity} {node.get('role')} {node.get('itemprop')}"
-    words = " ".join(pattern(r"[A-Z]?[a-z]{2,}").findall(names)).lower().split()
-    cues = {CUE_OF[word] for word in (node.tag, *words) if word in CUE_OF}
-    return frozenset(cues - {"sidebar", "hidden"} if "callout" in cues else cues)
+def cues_of(node: Node) -> tuple[frozenset[str], str]:
+    """An element's cues, and its kind: its tag with its first class, less any number."""
+    names, kind = [node.tag], node.tag
+    for name, value in pattern(NAMING_ATTRIBUTES).findall(node.source):
+        if name == "class":
+            kind += value.partition(" ")[0].rstrip("0123456789\"'")
+        if name != "id" or node.tag not in TITLED_TAGS:
+            names += pattern(r"[A-Z]?[a-z]{2,}").findall(value)
+    cues = frozenset(filter(None, map(CUE_OF.get, map(str.lower, names))))
+    return cues - {"sidebar", "hidden"} if "callout" in cues else cues, kind
 
 
 def headline_of(blocks: Sequence[Block], title: str) -> int:
-    """The number of the block that is the page's headline, or -1."""
+    """The number of the block that is the page's headline, or -1. Some sites mark it up as no heading at all."""
     wanted, best, likeness = set(title.lower().split()), -1, 0.29
     for number, block in enumerate(blocks):
-        if block.box.node.tag in ("h1", "h2"):
+        tag, quoted = block.box.node.tag, block.text in title
+        if tag in ("h1", "h2") or (quoted and not block.linked):
             words = set(block.text.lower().split())
-            shared = len(block.text) / len(title) if block.text in title else len(words & wanted) / len(words | wanted)
-            if (score := shared + 0.3 * (block.box.node.tag == "h1")) > likeness:
+            shared = len(block.text) / len(title) if quoted else len(words & wanted) / len(words | wanted)
+            if (
+                score := shared + 0.3 if tag == "h1" else shared if tag == "h2" else min(0.295, shared - 0.1)
+            ) > likeness:
                 best, likeness = number, score
     return best
 
 
-class Place(NamedTuple):
-    """Where a box stands. Blocks with the same `path` of tags and classes form a group, such as all of a page's posts."""
-
-    cues: frozenset[str]
-    path: int
-    holder: Box | None  # the nearest box, itself or above, that holds several blocks
+# Where a box stands: its own and its ancestors' cues; a hash of its path of tags and classes, which a group of blocks
+# such as a page's posts has in common; and its holder, the nearest box, itself or above, with several blocks.
+Place = tuple[frozenset[str], int, Union[Box, None]]
 
 
 class Survey:
@@ -1854,11 +1905,11 @@ class Survey:
         self.headline = headline_of(blocks, title)
         self.boxes = [box for box in layout.boxes if box.end > box.first]
         self.places = self.place_boxes()
-        self.cues = [self.places[block.box].cues for block in blocks]
+        self.cues, self.paths, self.holders = zip(*[self.places[block.box] for block in blocks])
         prose = [max(0, size * (1 - 0.8 * link) - PROSE_FROM) for size, link in zip(self.sizes, self.links)]
         self.is_thread = self.looks_like_thread(prose, document, url)
         if self.is_thread:  # there, comments are the content
-            self.cues = [cues - {"comment"} for cues in self.cues]
+            self.cues = tuple(cues - {"comment"} for cues in self.cues)
         counted = [1 if FURNITURE.isdisjoint(cues) and "comment" not in cues else 0.1 for cues in self.cues]
         # Running totals: the amount in any range of blocks is one subtraction.
         self.text = [0, *accumulate(map(mul, self.sizes, counted))]
@@ -1866,42 +1917,38 @@ class Survey:
         self.prose = [0, *accumulate(map(mul, prose, counted))]
         self.richness = math.log(1 + min(self.prose[-1], 8000) / 200) / math.log(41)
         self.groups: dict[int, list[int]] = {}
-        for number, block in enumerate(blocks):
-            self.groups.setdefault(self.places[block.box].path, []).append(number)
+        for number, path in enumerate(self.paths):
+            self.groups.setdefault(path, []).append(number)
         self.lead = max(self.groups.values(), key=lambda group: self.amount(self.prose, group))
-        self.topic = [word for word in set(pattern(r"\w+").findall(title.lower())) if len(word) > 3][:10]
+        self.topic = list(dict.fromkeys(pattern(r"[\u3040-\u9fff]{2}|\w{4,}").findall(title.lower())))[:10]
         self.is_product = "product" in document.meta("og:type") or any(
             r.get("@type") == "Product" for r in document.records
         )
 
     def place_boxes(self) -> dict[Box | None, Place]:
         totals = [0, *accumulate(self.sizes)]
-        places: dict[Box | None, Place] = {None: Place(frozenset(), 0, None)}
-        known: dict[tuple[str, str], tuple[frozenset[str], str]] = {}
+        places: dict[Box | None, Place] = {None: (frozenset(), 0, None)}
+        known: dict[str, tuple[frozenset[str], str]] = {}
         for box in self.boxes:
-            node, above = box.node, places[box.parent]
-            if (key := (node.tag, node.source)) not in known:
-                known[key] = cues_of(node), node.tag + node.get("class").partition(" ")[0].rstrip("0123456789")
-            cues, kind = known[key]
-            if cues and self.is_frame(box, cues, (totals[box.end] - totals[box.first]) / totals[-1]):
-                cues = frozenset()
-            holds = box.end - box.first > 1 and not (
-                above.holder and above.holder.end - above.holder.first == box.end - box.first
-            )
-            places[box] = Place(
-                above.cues | cues if cues else above.cues, hash((above.path, kind)), box if holds else above.holder
-            )
+            cues, path, holder = places[box.parent]
+            if (key := box.node.tag + box.node.source) not in known:
+                known[key] = cues_of(box.node)
+            own, kind = known[key]
+            share = (totals[box.end] - totals[box.first]) / totals[-1]
+            if own and not (share > 0.15 and self.is_frame(box, own, share)):
+                cues |= own
+            if 1 < box.end - box.first < (holder.end - holder.first if holder else math.inf):
+                holder = box
+            places[box] = (cues, hash((path, kind)), holder)
         return places
 
     def is_frame(self, box: Box, cues: frozenset[str], share: float) -> bool:
         """Whether a box frames the content, so that a class such as has-sidebar says nothing of what is inside."""
-        if self.headline < 0 and share > 0.5 and box.node.tag not in ("nav", "footer"):
-            return cues.isdisjoint(("consent", "dialog", "comment"))
-        return (
-            box.node.tag == "main"
-            or (share > 0.15 and box.first <= self.headline < box.end)
-            or (share > 0.85 and box.node.tag not in ("nav", "footer"))
-        )
+        if box.node.tag == "main" or box.first <= self.headline < box.end:
+            return True
+        if box.node.tag in ("nav", "footer", "aside") or not cues.isdisjoint(("consent", "dialog", "comment")):
+            return False
+        return share > (0.85 if self.headline >= 0 else 0.5)
 
     def looks_like_thread(self, prose: Sequence[float], document: Document, url: str) -> bool:
         types = " ".join(str(record.get("@type")) for record in document.records)
@@ -1954,7 +2001,7 @@ class Survey:
             features[text] = math.sqrt(size / self.text[-1])
             features[density] = math.log(min(300, 1 + size / (holder.end - holder.first)) / 50) / 2
             features[headline] = holder.first <= self.headline < holder.end
-            holder = self.places[holder.parent].holder or holder
+            holder = self.places[holder.parent][2] or holder
         return features
 
     def regions(self) -> dict[str, Iterable[int]]:
@@ -1969,7 +2016,11 @@ class Survey:
             "under_plug": set(self.under_plugs()),
         }
         for tag in ("main", "article"):
-            marked = [box for box in self.boxes if box.node.tag == tag or box.node.get("role") == tag]
+            marked = [
+                box
+                for box in self.boxes
+                if box.node.tag == tag or (tag in box.node.source and box.node.get("role") == tag)
+            ]
             if box := max(marked, key=lambda box: self.text[box.end] - self.text[box.first], default=None):
                 if self.text[box.end] - self.text[box.first] > 0.25 * self.text[-1]:
                     regions["outside_" + tag] = [*range(box.first), *range(box.end, count)]
@@ -1981,7 +2032,7 @@ class Survey:
         for number, block in enumerate(self.blocks):
             rank = HEADINGS.get(block.box.node.tag)
             if rank and (number >= end or rank <= level):
-                holder = self.places[block.box].holder
+                holder = self.holders[number]
                 is_plug = (
                     len(block.text) < 50
                     and number != self.headline
@@ -2021,11 +2072,10 @@ class Survey:
         page = weigh(self.page_features())
         by_path = {path: page + weigh(self.group_features(group)) for path, group in self.groups.items()}
         by_cues = {cues: weigh(dict.fromkeys(cues, 1)) for cues in set(self.cues)}
-        places = [self.places[block.box] for block in self.blocks]
-        by_holder = {holder: weigh(self.holder_features(holder)) for holder in {place.holder for place in places}}
+        by_holder = {holder: weigh(self.holder_features(holder)) for holder in set(self.holders)}
         scores = [
-            weigh(own) + by_path[place.path] + by_cues[cues] + by_holder[place.holder]
-            for own, place, cues in zip(self.block_features(), places, self.cues)
+            weigh(own) + by_path[path] + by_cues[cues] + by_holder[holder]
+            for own, path, cues, holder in zip(self.block_features(), self.paths, self.cues, self.holders)
         ]
         for name, numbers in self.regions().items():
             weight = weigh({name: 1})
@@ -2058,11 +2108,15 @@ def by_score(survey: Survey) -> list[bool]:
     return kept
 
 
+def is_signpost(cues: frozenset[str], links: float) -> bool:
+    return links > 0.9 and not cues.isdisjoint(("menu", "sidebar", "footer"))
+
+
 def close_gaps(survey: Survey, kept: list[bool]) -> None:
     """A box that is nearly all kept is one running text. Its short, repeated or odd blocks belong to it too."""
     totals = [0, *accumulate(map(mul, survey.sizes, kept))]
     box = next(box for box in reversed(survey.boxes) if totals[box.end] - totals[box.first] >= 0.8 * totals[-1])
-    inside, shared = range(box.first, box.end), survey.places[box].cues
+    inside, shared = range(box.first, box.end), survey.places[box][0]
     running = totals[box.end] - totals[box.first] >= 0.8 * sum(survey.sizes[box.first : box.end])
     for number in (number for number in inside if not kept[number]):
         cues, tag = survey.cues[number] - shared, survey.blocks[number].box.node.tag
@@ -2094,7 +2148,7 @@ def main_content(layout: Layout, document: Document, title: str, url: str) -> li
     if not layout.blocks:
         return []
     survey = Survey(layout, document, title, url)
-    kept = by_score(survey)
+    kept = [keep and not sign for keep, sign in zip(by_score(survey), map(is_signpost, survey.cues, survey.links))]
     close_gaps(survey, kept)
     if sum(map(mul, survey.sizes, kept)) < LITTLE_TEXT:
         kept = [keep or CLUTTER.isdisjoint(cues) for keep, cues in zip(kept, survey.cues)]
@@ -2199,7 +2253,7 @@ class TextWriter:
         return first, is_item
 
     def note_anchor(self, node: Node) -> None:
-        if "id" in node.source or node.tag == "a":
+        if "id=" in node.source or "name=" in node.source:
             self.names += filter(None, (node.get("id"), node.get("name")))
 
     def body(self, block: Block) -> str:
@@ -2540,27 +2594,39 @@ def obstacle_in(document: Document, html: str, words: str) -> str:
     )
 
 
+def embedded_articles(document: Document) -> str:
+    """The pieces of HTML in the JSON that a script-only page carries, in scripts or in attributes of hidden boxes."""
+    values: list[Any] = [node.text() for node in document.found["script"]]
+    values += [value for node in document.found[":hidden"] for value in map(node.get, node.parsed or ())]
+    for value in values:
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            values.append(parse_json(value))
+        elif isinstance(value, (dict, list)):
+            values += value.values() if isinstance(value, dict) else value
+    return "".join({text: 0 for text in values if isinstance(text, str) and text.startswith("<") and "</p>" in text})
+
+
 def sparse_page(page: Page, document: Document, html: str, words: str) -> Page:
     """A page that shows next to nothing: name the reason, and add what its metadata has."""
     if obstacle := obstacle_in(document, html, words):
         page = page._replace(obstacle=obstacle, notes=(OBSTACLES[obstacle], *page.notes))
-    stated = document.record("articleBody")
+    stated = document.record("articleBody").replace("\n", "<br>")
     if not stated and (obstacle == "javascript" or not words):
-        stated = document.record("text", "description") or document.meta("og:description", "description")
-    stated = plain_text([parse_html(well_formed(stated).replace("\n", "<br>"), document.deadline).root])
+        stated = embedded_articles(document) or document.record("text", "description")
+        stated = stated or document.meta("og:description", "description")
+    stated = plain_text([parse_html(well_formed(stated), document.deadline).root])
     if len(stated) <= len(words):
         return page
     note = "The page shows little or no text, so this includes text from its metadata."
     return page._replace(content=f"{page.content}\n\n{stated}".lstrip(), notes=(*page.notes, note))
 
 
-def read_html(html: str, url: str, view: View, deadline: Deadline, links: list[str] | None = None) -> Page:
-    """The page in `html`. If a crawler passes `links`, every link is added to it, menus included."""
-    document = parse_html(html, deadline)
-    layout, base, notes = Layout(document), document.base(url), []
+def read_html(html: str, url: str, view: View, deadline: Deadline) -> Page:
+    layout = Layout(document := parse_html(html, deadline, skim=not view.full_page))
+    if document.skimmed and not layout.blocks:
+        layout = Layout(document := parse_html(html, deadline))
+    base, notes = document.base(url), []
     page = Page(url, title_of(document, layout), html, date_of(document))
-    if links is not None:
-        links += [join_url(base, href) for href in {without_fragment(n.get("href")): 0 for n in document.found["a"]}]
     if view.format == "html":
         return page
     kept = [True] * len(layout.blocks) if view.full_page else main_content(layout, document, page.title, url)
@@ -2571,7 +2637,7 @@ def read_html(html: str, url: str, view: View, deadline: Deadline, links: list[s
         notes.append(f"Plain text is shown in place of Markdown. {error}")
     content = write_blocks(writer, layout, kept)
     words = " ".join([block.text for block in compress(layout.blocks, kept)])
-    whole = sum([len(block.text) + 1 for block in layout.blocks])
+    whole = document.skimmed + sum([len(block.text) + 1 for block in layout.blocks])
     if whole > 1.5 * len(words) + LITTLE_TEXT:
         notes.append(f"Main content only: {len(words) / whole:.0%} of the page's text. full_page=true shows the rest.")
     if any(node.text().strip() for node in document.found[":hidden"]):
@@ -2656,7 +2722,7 @@ def read_image(response: Response, media: str) -> Page:
     return Page(response.url, "", "", notes=(f"An image: {described}.",), media_type=media, image=response.body)
 
 
-def read_response(response: Response, view: View, deadline: Deadline, links: list[str] | None = None) -> Page:
+def read_response(response: Response, view: View, deadline: Deadline) -> Page:
     media = media_type(response)
     if media == "application/pdf":
         return read_pdf(response, deadline)
@@ -2667,7 +2733,7 @@ def read_response(response: Response, view: View, deadline: Deadline, links: lis
         raise WebSearchError("unreadable", f"This is not text or a supported image ({described}), so it is not shown.")
     text = decode(response.body, response.headers.get("content-type", ""))
     if media == "text/html":
-        return read_html(text, response.url, view, deadline, links)
+        return read_html(text, response.url, view, deadline)
     return read_text(pattern(r"[\U000e0000-\U000e007f]+").sub("", text), response.url, media)
 
 
@@ -4069,13 +4135,21 @@ NOT_PAGES = r"(?i)\.(?:png|jpe?g|gif|webp|svg|ico|css|js|woff2?|ttf|mp[34]|webm|
 Reading = tuple[Page, Response, list[str]]  # a page, its download and its links
 
 
-def read_for_index(response: Response, deadline: Deadline) -> Reading:
-    links: list[str] = []
-    page = read_response(response._replace(url=without_fragment(response.url)), View(), deadline, links)
-    if page.media_type == "text/markdown":
-        links += [join_url(page.url, target[2:-1]) for target in pattern(LINK_TARGET).findall(page.content)]
+def read_for_index(response: Response, deadline: Deadline) -> Page:
+    page = read_response(response._replace(url=without_fragment(response.url)), View(), deadline)
     name = unquote(urlsplit(page.url).path.rpartition("/")[2], errors="replace")
-    return page._replace(title=page.title or one_line(name)), response, links
+    return page._replace(title=page.title or one_line(name))
+
+
+def links_in(page: Page, response: Response) -> list[str]:
+    """Every link and frame, those in menus too."""
+    base, targets = page.url, [target[2:-1] for target in pattern(LINK_TARGET).findall(page.content)]
+    if page.media_type == "text/html":
+        html = decode(response.body, response.headers.get("content-type", ""))
+        nodes = [Node(tag.lower(), source) for tag, source in pattern(r"(?i)<(a|base|i?frame)(\s[^<>]*)").findall(html)]
+        base = next((join_url(base, node.get("href")) for node in nodes if node.tag == "base"), base)
+        targets = [node.get("href") or node.get("src") for node in nodes if node.tag != "base"]
+    return [join_url(base, target) for target in dict.fromkeys(map(without_fragment, targets))]
 
 
 class Source:
@@ -4134,7 +4208,8 @@ class Folder(Source):
         try:
             with open(path, "rb") as file:
                 body = b"".join(capped(iter(partial(file.read, MB), b"")))
-            self.store(*read_for_index(Response(file_url(path), 200, {"content-type": label}, body), Deadline())[:2])
+            response = Response(file_url(path), 200, {"content-type": label}, body)
+            self.store(read_for_index(response, Deadline()), response)
         except OSError as error:
             self.skip(path, str(error.strerror), for_now=True)
         except WebSearchError as error:
@@ -4170,7 +4245,9 @@ class Crawl(Source):
         return within(Deadline(FETCH_SECONDS, parent), partial(self.downloader.get, url, HTML_FIRST))
 
     def visit(self, url: str, job: Deadline) -> Reading:
-        return read_for_index(self.download(url, job), Deadline(MAX_FETCH_SECONDS, job))
+        response = self.download(url, job)
+        page = read_for_index(response, Deadline(MAX_FETCH_SECONDS, job))
+        return page, response, links_in(page, response)
 
     def take(self, url: str, outcome: Reading | WebSearchError) -> None:
         if isinstance(outcome, WebSearchError):
@@ -4256,7 +4333,7 @@ def build_index(client: Client, sources: Sequence[str], progress: Progress) -> t
 # 16. Tools: their arguments, and how results are written for a model
 # ======================================================================================================================
 
-MAX_OUTLINE = 1500
+MAX_OUTLINE = 2500
 UNREAD = "DeepSeek could not read this page. Rely on its summary in the search results, or try web_fetch."
 
 
@@ -4283,7 +4360,7 @@ def render_results(results: Results, budget: int) -> str:
     room = budget - sum(len(line) + cjk_count(line) + 5 for line in top + heads)
     shares = fair_shares([len(text) + cjk_count(text) for text in texts], room)
     hits = [
-        f"{head}\n{shortened(text, share) if share > 10 else ''}".rstrip()
+        f"{head}\n{shortened(text, share) if share >= min(len(text), 20) else ''}".rstrip()
         for head, text, share in zip(heads, texts, shares)
     ]
     return "\n\n".join(["\n".join(top), *hits])
@@ -4382,7 +4459,7 @@ class Parameter(NamedTuple):
 
     def read(self, name: str, value: Any) -> Any:
         """The value as models really send it: "5", 5.0, "true", a list in a string. None if it counts as absent."""
-        if value is None or value == "" or (value == "null" and name != "query"):
+        if value is None or value == "":
             return None
         parsed = parse_json(value if self.type == "array" else value.lower()) if isinstance(value, str) else value
         if self.type == "string" and isinstance(value, (str, int, float)):
@@ -4476,8 +4553,9 @@ class Tool(NamedTuple):
         return {"name": name, "description": self.description, "inputSchema": schema, "annotations": annotations}
 
     def read(self, given: Json) -> Json:
+        required = next(iter(self.parameters))
+        given = {name: value for name, value in given.items() if value != "null" or name == required}
         values = {name: parameter.read(name, given.get(name)) for name, parameter in self.parameters.items()}
-        required = next(iter(values))
         if values[required] is None:
             raise WebSearchError("invalid", f"{required} is required. {self.parameters[required].description}.")
         return {name: value for name, value in values.items() if value is not None}

@@ -63,7 +63,7 @@ class Data:
         self.totals = np.bincount(self.word_page, self.wanted, self.pages)
 
     def add(self, number, sample):
-        document = product.parse_html(sample.html, product.Deadline())
+        document = product.parse_html(sample.html, product.Deadline(), skim=True)
         layout = product.Layout(document)
         if not layout.blocks:
             return
