@@ -1830,30 +1830,30 @@ PROSE_FROM = 40  # what a block has beyond this many characters counts as prose
 # Each feature's weight on a page with next to no prose, and on one with much; other pages lie between. A block is
 # kept if its features add up to more than 0. Fitted by .ci/fit.py on WCXB (Murrough Foley, 2026, CC-BY-4.0).
 WEIGHTS = """
-after_lead       -0.12 -0.73      ends_in_colon     0.65  0.56      links            -1.03 -0.75
-any               0.06  0.03      ends_in_dots     -0.88 -0.80      listing           0.71 -0.07
-before_headline  -0.28  0.01      ends_in_stop      0.44  0.44      menu              0.23  0.06
-beside_lead       0.13  0.16      ends_open        -0.16 -0.16      near_end          0.01 -0.55
-body             -0.05  0.14      figure           -0.68 -0.93      near_headline     1.42  1.25
-box1_density      0.75  0.54      footer           -1.39 -1.01      no_headline       0.85  1.20
-box1_headline    -0.25 -0.47      form             -1.22 -1.26      outside_article  -0.78 -0.94
-box1_links        0.05 -0.36      group_count       1.64  0.25      outside_main     -1.90 -0.92
-box1_text        -0.11 -0.17      group_leads       0.34  0.12      page_lead        -0.56 -0.50
-box2_density     -0.23 -0.45      group_of_one     -0.01 -0.49      page_prose       -1.63 -1.09
-box2_headline     0.05  0.20      group_on_topic    0.54  0.31      plug_words       -1.38 -0.68
-box2_links       -0.23 -0.60      group_text        2.36  1.39      product          -0.49 -0.84
-box2_text         0.14  0.43      header           -0.71 -0.32      promo            -0.11 -0.24
-box3_density      0.38  0.47      hidden           -0.01 -0.37      prose_nearby     -0.21  0.11
-box3_headline     0.28  0.02      in_core           0.44  0.43      quote             0.65  0.53
-box3_links       -0.18 -0.44      in_wide_core      0.11  0.90      related          -0.65 -0.59
-box3_text        -0.22  0.05      is_code           0.26  0.29      repeat_long      -3.20 -3.16
-byline           -0.46 -0.79      is_heading        0.97  0.18      repeat_short     -2.13 -1.45
-callout           0.83  0.82      is_item          -0.85  0.26      review           -1.03 -0.59
-caption          -1.11 -1.29      is_other         -0.50 -0.81      sidebar          -0.88 -0.25
-comment          -1.19 -1.59      is_paragraph      0.22 -0.43      slider           -0.88 -0.56
-consent          -1.63 -1.38      is_table         -0.03  0.55      thread           -0.66 -0.61
-details           0.52  0.54      legal            -0.70 -1.00      under_plug       -0.71 -0.72
-dialog           -2.11 -1.42      length            0.06 -0.07      with_headline     0.06  0.38
+after_lead       -0.44 -0.94      ends_in_colon     0.38  0.44      links            -0.80 -0.56
+any              -0.89 -0.60      ends_in_dots     -1.19 -1.04      listing           1.48  0.22
+before_headline  -0.91 -0.16      ends_in_stop      0.32  0.30      menu             -0.50 -0.50
+beside_lead       0.03  0.08      ends_open        -0.40 -0.29      near_end         -0.11 -0.55
+body              0.58  0.47      figure           -0.67 -0.90      near_headline     1.25  0.97
+box1_density      0.28  0.47      footer           -1.12 -0.94      no_headline       1.25  1.68
+box1_headline    -0.20 -0.36      form             -1.09 -1.18      outside_article  -0.60 -0.94
+box1_links       -0.16 -0.50      group_count       1.42  0.11      outside_main     -2.02 -0.76
+box1_text        -0.13 -0.24      group_leads       0.24 -0.02      page_lead        -0.39 -0.20
+box2_density     -0.35 -0.58      group_of_one     -0.08 -0.63      page_prose       -1.26 -0.47
+box2_headline    -0.06  0.24      group_on_topic    0.71  0.32      plug_words       -1.00 -0.40
+box2_links       -0.32 -0.83      group_text        2.48  1.43      product          -0.26 -0.67
+box2_text         0.27  0.56      header           -0.48 -0.18      promo            -0.50 -0.50
+box3_density      0.08  0.37      hidden           -0.50 -0.50      prose_nearby     -0.54  0.06
+box3_headline     0.44  0.12      in_core           0.83  0.68      quote             0.57  0.46
+box3_links        0.05 -0.57      in_wide_core      0.10  0.78      related          -0.60 -0.50
+box3_text         0.08  0.02      is_code           0.19  0.24      repeat_long      -2.66 -3.04
+byline           -0.26 -0.76      is_heading        0.77  0.04      repeat_short     -1.81 -1.51
+callout           0.56  0.82      is_item          -1.23  0.16      review           -1.00 -0.50
+caption          -1.25 -1.41      is_other         -0.64 -0.95      sidebar          -0.59 -0.50
+comment          -1.26 -1.71      is_paragraph      0.08 -0.59      slider           -0.65 -0.50
+consent          -1.36 -1.47      is_table         -0.06  0.50      thread           -0.52 -0.59
+details           0.75  0.77      legal            -0.75 -1.06      under_plug       -0.43 -0.54
+dialog           -1.97 -1.28      length            0.03 -0.02      with_headline     0.39  0.76
 """
 Features = dict[str, float]
 

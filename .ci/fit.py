@@ -3,9 +3,12 @@
     python .ci/fit.py WCXB_FOLDER
 
 It maximises a smooth form of the benchmark's own page-averaged F1, plus a little log-loss on single blocks, which
-steadies the fit. The held-out quarter of the domains is never read.
+steadies the fit. The held-out quarter of the domains is never read. WCXB's articles are long, English and well marked
+up, so each is used a second time, disguised and cut short, to make the weights lean on structure.
 """
 
+import codecs
+import random
 import re
 import sys
 from collections import Counter
@@ -20,10 +23,12 @@ from scipy.special import expit
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import web_search_mcp as product  # noqa: E402
 
-RECALL_WEIGHT = 1.3  # losing content is worse than keeping noise
+RECALL_WEIGHT = 1.6  # losing content is worse than keeping noise
 SHARPNESS = 2  # of the step from dropping a block to keeping it
 LOG_LOSS = 0.05
 RIDGE = 0.15
+CLUTTER_AT_MOST = -0.5  # a cue for clutter counts against a block, even where the labels are too few to show it
+DISGUISED = 0.15  # how much a disguised page counts
 
 
 class Features(dict):
@@ -47,29 +52,59 @@ def block_labels(blocks, content):
             yield share * min(1, max(1, found) / repeats[tuple(words)])
 
 
+def disguised(sample):
+    """The page as an older site in another language might have it: no landmarks, and no word that we know."""
+    html = re.sub(r"(?i)<(/?)(?:nav|footer|aside|main|article|header|section|figure)\b", r"<\1div", sample.html)
+    html = re.sub(r"""(?i)(\s(?:class|id|role)=)("[^"]*"|'[^']*')""", lambda m: m[1] + rot13(m[2]), html)
+    html = re.sub(r"(?<=>)[^<]+", lambda m: re.sub(r"(&\w+;)|[^&]+", lambda n: n[1] or rot13(n[0]), m[0]), html)
+    return sample._replace(html=html, content=rot13(sample.content))
+
+
+def rot13(text):
+    return codecs.encode(text, "rot13")
+
+
+def cut_short(layout, content, words):
+    """Take all but the first so many words of the content out of the tree, and give what is left of it."""
+    blocks, left = [wcxb.tokens(block.text) for block in layout.blocks], []
+    for block, text, label in zip(layout.blocks, blocks, block_labels(blocks, content)):
+        if label > 0.5 and len(left) < words:
+            left += text
+        elif label > 0.5:
+            whole = block.grid or block.items == [block.box.node]
+            block.box.node.children = [] if whole else [n for n in block.box.node.children if n not in block.items]
+    return left
+
+
 class Data:
     """One row for each block, and one for each distinct word in each page's labelled content."""
 
     def __init__(self, samples):
         self.features, self.labels, self.sizes, self.page, self.richness = [], [], [], [], []
-        self.wanted, self.word_page, self.pairs = [], [], []
-        for number, sample in enumerate(samples):
-            self.add(number, sample)
-        for name in ("labels", "sizes", "page", "richness", "wanted", "word_page"):
+        self.wanted, self.word_page, self.pairs, self.counts_for = [], [], [], []
+        chance = random.Random(1)
+        for sample in samples:
+            self.add(sample, 1)
+            if sample.kind == "article":
+                self.add(disguised(sample), DISGUISED, words=chance.choice([80, 150, 300, 600]))
+        for name in ("labels", "sizes", "page", "richness", "wanted", "word_page", "counts_for"):
             setattr(self, name, np.array(getattr(self, name)))
         shape = (len(self.wanted), len(self.page))
         self.counts = sparse.csr_matrix((np.ones(len(self.pairs)), np.array(self.pairs).T), shape)
-        self.pages = len(samples)
+        self.pages = len(self.counts_for)
         self.totals = np.bincount(self.word_page, self.wanted, self.pages)
 
-    def add(self, number, sample):
+    def add(self, sample, counts_for, words=None):
         document = product.parse_html(sample.html, product.Deadline(), skim=True)
-        layout = product.Layout(document)
+        content = wcxb.tokens(sample.content)
+        if words:
+            content = cut_short(product.Layout(document), content, words)
+        layout, number = product.Layout(document), len(self.counts_for)
+        self.counts_for.append(counts_for)
         if not layout.blocks:
             return
         survey = product.Survey(layout, document, product.title_of(document, layout), sample.url)
-        blocks, content = [wcxb.tokens(block.text) for block in layout.blocks], wcxb.tokens(sample.content)
-        wanted = Counter(content)
+        blocks, wanted = [wcxb.tokens(block.text) for block in layout.blocks], Counter(content)
         rows = {word: len(self.wanted) + place for place, word in enumerate(wanted)}
         self.pairs += [(rows[w], n) for n, words in enumerate(blocks, len(self.page)) for w in words if w in rows]
         self.wanted += wanted.values()
@@ -81,31 +116,38 @@ class Data:
         self.richness += [survey.richness] * len(blocks)
 
 
+def page_loss(data, kept):
+    """The loss over whole pages when each block is kept to some degree, and its slope for each block's score."""
+    got = data.counts @ kept
+    shared = np.bincount(data.word_page, np.minimum(got, data.wanted), data.pages)
+    size = np.bincount(data.page, kept * data.sizes, data.pages) + RECALL_WEIGHT * data.totals + 1
+    f_score = (1 + RECALL_WEIGHT) * shared / size
+    gain = (1 + RECALL_WEIGHT) * (data.counts.T @ (got < data.wanted)) - data.sizes * f_score[data.page]
+    return -data.counts_for @ f_score, -SHARPNESS * kept * (1 - kept) * gain * (data.counts_for / size)[data.page]
+
+
 def fit(data):
     """Each feature's weight at richness 0 and at richness 1."""
     names = {name: place for place, name in enumerate(sorted(set().union(*data.features)))}
     cells = np.array([(n, names[name], value) for n, row in enumerate(data.features) for name, value in row.items()])
     plain = sparse.csr_matrix((cells[:, 2], cells[:, :2].T.astype(int)))
-    middle = data.richness.mean()
-    matrix = sparse.hstack([plain, sparse.diags(data.richness - middle) @ plain]).tocsr()
-    importance = (data.sizes + 1) / (data.totals[data.page] + 150)
-    importance *= LOG_LOSS * data.pages / importance.sum()
+    matrix = sparse.hstack([sparse.diags(1 - data.richness) @ plain, sparse.diags(data.richness) @ plain]).tocsr()
+    importance = (data.sizes + 1) * (data.counts_for / (data.totals + 150))[data.page]
+    importance *= LOG_LOSS * data.counts_for.sum() / importance.sum()
 
     def loss(weights):
         scores = matrix @ weights
-        kept = expit(SHARPNESS * scores)
-        got = data.counts @ kept
-        shared = np.bincount(data.word_page, np.minimum(got, data.wanted), data.pages)
-        size = np.bincount(data.page, kept * data.sizes, data.pages) + RECALL_WEIGHT * data.totals + 1
-        f_score = (1 + RECALL_WEIGHT) * shared / size
-        gain = (1 + RECALL_WEIGHT) * (data.counts.T @ (got < data.wanted)) - data.sizes * f_score[data.page]
-        slope = importance * (expit(scores) - data.labels) - SHARPNESS * kept * (1 - kept) * gain / size[data.page]
-        value = importance @ (np.logaddexp(0, scores) - data.labels * scores) - f_score.sum()
-        return value + RIDGE * weights @ weights / 2, matrix.T @ slope + RIDGE * weights
+        value, slope = page_loss(data, expit(SHARPNESS * scores))
+        value += importance @ (np.logaddexp(0, scores) - data.labels * scores)
+        slope += importance * (expit(scores) - data.labels)
+        poor, rich = np.split(weights, 2)
+        mean, gap = (poor + 3 * rich) / 4, rich - poor  # both are kept small; most pages are rich
+        pull = np.concatenate([mean / 4 - gap, 3 * mean / 4 + gap])
+        return value + RIDGE * (mean @ mean + gap @ gap) / 2, matrix.T @ slope + RIDGE * pull
 
-    found = minimize(loss, np.zeros(matrix.shape[1]), jac=True, method="L-BFGS-B", options={"maxiter": 200}).x
-    base, tilt = np.split(found, 2)
-    return {name: (base[n] - middle * tilt[n], base[n] + (1 - middle) * tilt[n]) for name, n in names.items()}
+    bounds = [(None, CLUTTER_AT_MOST if name in product.CLUTTER else None) for name in names] * 2
+    found = minimize(loss, np.zeros(len(bounds)), jac=True, bounds=bounds, options={"maxiter": 200}).x
+    return dict(zip(names, zip(*np.split(found, 2))))
 
 
 def main(folder):

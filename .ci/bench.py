@@ -1,0 +1,266 @@
+"""Measures this server beside its peers, in one run and on loopback.
+
+    python .ci/bench.py WCXB_FOLDER [extraction] [server] [index] [features]
+
+With no part named, all run. They need `pip install trafilatura mcp-server-fetch psutil pypdf`, and Debian's
+kiwix-tools, zim-tools, python3.11-doc and postgresql-doc-15. If mcp-server-fetch has an environment of its own, name
+that one's interpreter in REFERENCE_PYTHON.
+"""
+
+import itertools
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import mean, median
+
+import manuals
+import psutil
+import requests
+import wcxb
+from rig import LOOPBACK, OURS, Http, Site, Stdio, show, start_listener, timed
+
+import web_search_mcp as product
+
+HTML = "text/html; charset=utf-8"
+serial = itertools.count()  # makes a URL or a query that no cache has seen
+
+
+def quality_rows(name, samples, outputs):
+    scores = [wcxb.score(output, sample.content) for sample, output in zip(samples, outputs)]
+    kinds = sorted({sample.kind for sample in samples})
+    by_kind = [mean(f1 for (f1, _), sample in zip(scores, samples) if sample.kind == kind) for kind in kinds]
+    return [name, mean(f1 for f1, _ in scores), f"{mean(recall < 0.5 for _, recall in scores):.1%}", *by_kind]
+
+
+def extraction(samples):
+    import trafilatura
+
+    texts = {
+        "ours": {sample: product.extract(sample.html, sample.url, "text").content for sample in samples},
+        "trafilatura": {sample: trafilatura.extract(sample.html, url=sample.url) or "" for sample in samples},
+    }
+    for title, chosen in (("All pages", samples), ("Held-out quarter", [s for s in samples if s.held_out])):
+        rows = [quality_rows(name, chosen, map(outputs.get, chosen)) for name, outputs in texts.items()]
+        show(f"{title} ({len(chosen)})", [["", "F1", "lost", *sorted({sample.kind for sample in chosen})], *rows])
+    scripted = [sample for sample in samples if "<script" in sample.html]
+    peer = {"output_format": "markdown"}
+    times = {
+        s: (timed(product.extract, s.html, s.url), timed(trafilatura.extract, s.html, s.url, **peer)) for s in scripted
+    }
+    rows = [["", "ours", "trafilatura", "ratio"]]
+    for title, chosen in (("all", scripted), ("articles", [sample for sample in scripted if sample.kind == "article"])):
+        ours, theirs = map(mean, zip(*map(times.get, chosen)))
+        rows.append([f"{title} ({len(chosen)})", ours, theirs, theirs / ours])
+    show("HTML to Markdown on the pages that have their scripts, mean ms", rows)
+
+
+def server(samples):
+    pages = random.Random(1).sample([sample for sample in samples if "<script" in sample.html], 41)
+    site = Site(lambda request: (HTML, pages[int(request.path[1:])].html.encode()))
+    peer = [os.environ.get("REFERENCE_PYTHON", sys.executable), "-m", "mcp_server_fetch"]
+    servers = {
+        "ours": ([*OURS, "--stdio", *LOOPBACK], "web_fetch"),
+        "mcp-server-fetch": ([*peer, "--ignore-robots-txt", "--allow-private-ips"], "fetch"),
+    }
+    figures = {}
+    for name, (line, tool) in servers.items():
+        starts = []
+        for _ in range(9):
+            with Stdio(line, PATH="") as driver:  # without node, the peer takes its faster way
+                starts.append((driver.start_ms, psutil.Process(driver.process.pid).memory_info().rss / 1e6))
+        with Stdio(line, PATH="") as driver:
+            fetches = [
+                timed(driver.ask, "tools/call", name=tool, arguments={"url": f"{site.url}/{n}"})
+                for n in range(len(pages))
+            ]
+        figures[name] = [*map(median, zip(*starts)), median(fetches)]
+    figures["ratio"] = [theirs / ours for ours, theirs in zip(*figures.values())]
+    show(
+        "Over stdio, medians",
+        [["", "start to tools/list, ms", "idle MB", "fetch, ms"], *([n, *row] for n, row in figures.items())],
+    )
+    with Stdio(servers["ours"][0]) as driver:
+        urls = [f"{site.url}/{n}" for n in range(len(pages))]
+        urls = [
+            url
+            for url in urls
+            if "Next part"
+            in str(driver.ask("tools/call", name="web_fetch", arguments={"url": url, "max_length": 2000}))
+        ]
+        before = site.requests
+        parts = [timed(driver.call, "web_fetch", url=url, start_index=1000) for url in urls]
+        queries = [timed(driver.call, "web_fetch", url=url, query="what does the service cost") for url in urls]
+        rows = [["next part, ms", median(parts)], ["query, ms", median(queries)], ["downloads", site.requests - before]]
+    show("On a page already read, and searches", rows + search_costs())
+
+
+def engine_reply(name, urls):
+    row = {"title": "Ferry times", "content": "The ferry leaves every hour from the pier. " * 6}
+    rows = [row | {"url": url, "description": row["content"], "summary": row["content"]} for url in urls]
+    data = {"type": "search", "results": rows, "web": {"results": rows}}
+    in_mcp = {"jsonrpc": "2.0", "id": 1, "result": {"content": [{"type": "text", "text": json.dumps(data)}]}}
+    return "application/json", json.dumps(in_mcp if name in product.PAIR else data).encode()
+
+
+def search_costs():
+    slow = Site(lambda request: time.sleep(1) or (HTML, b"<p>The ferry leaves every hour."))
+    answer = engine_reply("searxng", [f"{slow.url}/{n}" for n in range(8)])
+    engine = Site(lambda request: answer)
+    with Stdio([*OURS, "--stdio", *LOOPBACK, "--searxng-url", engine.url]) as driver:
+        whole = median(timed(driver.call, "web_search", query=f"ferry {n}") for n in range(200))
+        full = timed(driver.call, "web_search", query="ferry", detail="full")
+    return [["a whole search call, the engine's time included, ms", whole], ["detail=full, five hits of 1 s, ms", full]]
+
+
+def kiwix_ranks(folder, questions):
+    from test_web_search_mcp import png
+
+    (folder / "icon.png").write_bytes(png(48, 48))
+    archive = folder.with_suffix(".zim")
+    line = f"zimwriterfs -w index.html -I icon.png -l eng -t M -d M -c M -p M -n m {folder} {archive}"
+    subprocess.run(line.split(), check=True, capture_output=True)
+    process, port = start_listener(["kiwix-serve", str(archive), "-i", "127.0.0.1", "-p"])
+    with requests.Session() as session:
+        for query, pages in questions:
+            found = session.get(
+                f"http://127.0.0.1:{port}/search", params={"format": "xml", "pattern": query, "pageLength": 10}
+            )
+            yield manuals.reciprocal_rank(re.findall("<link>(.*?)</link>", found.text.partition("<item>")[2]), pages)
+    process.kill()
+
+
+def build(folder):
+    """Index a folder with the command. Gives a client for the index, the seconds taken and the peak MB."""
+    path, started = f"{folder}.db", time.perf_counter()
+    process, peak = (
+        psutil.Popen(
+            [*OURS, "index", str(folder), "--index", path], stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+        ),
+        0,
+    )
+    while process.poll() is None:
+        peak = max(peak, process.memory_info().rss)
+        time.sleep(0.05)
+    return product.Client(product.Config(index=path)), time.perf_counter() - started, peak / 1e6
+
+
+def index(samples):
+    rows = [["", "ours", "Kiwix", "less shortfall"]]
+    with tempfile.TemporaryDirectory() as scratch:
+        for manual in manuals.MANUALS:
+            folder, questions = (
+                Path(scratch, manual.replace(".", "")),
+                manuals.questions(manual, seed=2),
+            )  # tuned on seed 1
+            manuals.copy_without_index(manual, folder)
+            client = build(folder)[0]
+            ours = mean(
+                manuals.reciprocal_rank([hit.url for hit in client.search(q, 10)], pages) for q, pages in questions
+            )
+            theirs = mean(kiwix_ranks(folder, questions))
+            rows.append([manual, ours, theirs, f"{1 - (1 - ours) / (1 - theirs):.0%}"])
+        show("MRR@10 on 500 entries of each manual's own index", rows)
+        index_scale(samples, Path(scratch))
+
+
+def index_scale(samples, scratch):
+    """Pages of real paragraphs, drawn at random; the queries are runs of one to five of their words."""
+    chance = random.Random(1)
+    paragraphs = [part for sample in samples for part in sample.content.split("\n\n") if 200 < len(part) < 2000]
+    rows = [["pages", "build, s", "peak MB", "search, median ms", "95th percentile"]]
+    for count in (1000, 10_000):
+        (folder := scratch / str(count)).mkdir()
+        for number in range(count):
+            parts = [f"## {' '.join(part.split()[:4])}\n\n{part}" for part in chance.sample(paragraphs, 15)]
+            (folder / f"{number}.md").write_text("\n\n".join(parts), encoding="utf-8")
+        client, seconds, peak = build(folder)
+        queries = [
+            " ".join(part.split()[5 : 5 + chance.randint(1, 5)]) or "word" for part in chance.sample(paragraphs, 300)
+        ]
+        times = sorted(timed(client.search, query) for query in queries)
+        rows.append([count, seconds, peak, median(times), times[len(times) * 95 // 100]])
+    show("Index size", rows)
+
+
+def through_each_interface(flags, tool, arguments):
+    """The median ms of a call over stdio, HTTP, the command line and import. `arguments()` differs each time."""
+    command, config = tool.removeprefix("web_"), product.config_from(product.parse_command_line(flags))
+
+    def by_command(**given):
+        first, *rest = given.items()
+        options = [part for name, value in rest for part in (product.flag_of(name), str(value))]
+        subprocess.run([*OURS, command, first[1], *options, *flags], check=True, capture_output=True)
+
+    with Stdio([*OURS, "--stdio", *flags]) as stdio, Http([*OURS, *flags]) as http, product.Client(config) as client:
+        context = product.Context(client, product.Deadline())
+        ways = [
+            lambda **given: stdio.call(tool, **given),
+            lambda **given: http.call(tool, **given),
+            by_command,
+            lambda **given: product.TOOLS[tool].run(given, context),
+        ]
+        pause = 1.1 if "brave" in flags else 0  # so that pacing is not what is timed
+        return [median(time.sleep(pause) or timed(way, **arguments()) for _ in range(3)) for way in ways]
+
+
+def features(samples):
+    from test_web_search_mcp import pdf
+
+    bodies = {
+        "small": (HTML, (manuals.POSTGRES / "tutorial-join.html").read_bytes()),
+        "large": (HTML, (manuals.PYTHON / "library" / "stdtypes.html").read_bytes()),
+        "pdf-1": ("application/pdf", pdf("Tide tables")),
+        "pdf-200": ("application/pdf", pdf(*["Tide tables " * 200] * 200)),
+    }
+    site, rows = (
+        Site(lambda request: bodies[request.path[1:].partition("?")[0]]),
+        [["", "stdio", "HTTP", "CLI", "import"]],
+    )
+    views = [{"format": name} for name in product.FORMATS] + [{"start_index": 900}, {"query": "join strings"}]
+    for name, view in [*itertools.product(("small", "large"), views), ("pdf-1", {}), ("pdf-200", {})]:
+        cached = view and "format" not in view
+
+        def arguments(name=name, view=view, cached=cached):
+            return {"url": f"{site.url}/{name}?{0 if cached else next(serial)}", **view}
+
+        rows.append([f"fetch {name} {view or ''}", *through_each_interface(LOOPBACK, "web_fetch", arguments)])
+    os.environ.update({product.variable_of(row.key): "bench-key" for row in product.PROVIDERS.values() if row.key})
+    searches = {}
+    for name, row in product.PROVIDERS.items():
+        engine = Site(
+            lambda request, name=name: engine_reply(name, [f"{site.url}/small?{next(serial)}" for _ in range(8)])
+        )
+        searches[name] = [
+            "--providers",
+            name,
+            product.flag_of(row.endpoint),
+            engine.url + "/?q={searchTerms}" * (name == "search-url"),
+        ]
+    with tempfile.TemporaryDirectory() as scratch:
+        manuals.copy_without_index("postgresql-doc-15", Path(scratch, "docs"))
+        searches["index"] = ["--index", build(Path(scratch, "docs"))[0].config.index]
+        for name, detail in [*((name, "summary") for name in searches), ("searxng", "full"), ("index", "full")]:
+
+            def arguments(detail=detail):
+                return {"query": f"outer join {next(serial)}", "detail": detail}
+
+            rows.append(
+                [f"search {name} {detail}", *through_each_interface(searches[name] + LOOPBACK, "web_search", arguments)]
+            )
+    show("Each feature, median ms (small: 11 KB, large: 700 KB)", rows)
+
+
+def main(folder, *names):
+    samples, parts = list(wcxb.samples(folder)), {part.__name__: part for part in (extraction, server, index, features)}
+    for name in names or parts:
+        parts[name](samples)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:]) if sys.argv[1:] else sys.exit(__doc__)

@@ -1,0 +1,122 @@
+"""Puts the HTTP server under load and faults, on loopback and bounded in count. Fails if a bound is broken.
+
+python .ci/load.py    (needs psutil)
+"""
+
+import contextlib
+import gzip
+import random
+import socket
+import struct
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+from rig import LOOPBACK, OURS, Http, Site, show, timed
+
+import web_search_mcp as product
+
+PARAGRAPH = b"<p>" + b"The ferry leaves every hour, and <b>tickets</b> are sold on board. " * 6 + b"</p>\n"
+BOMB = gzip.compress(bytes(30 * product.MB))
+
+
+@contextlib.contextmanager
+def watching(server):
+    """Yields a list that fills with the server's memory in MB and the ms that a ping took."""
+    seen, done, process = [], threading.Event(), psutil.Process(server.process.pid)
+
+    def watch():
+        while not done.wait(0.05):
+            seen.append((process.memory_info().rss / 1e6, timed(server.ask, "ping")))
+
+    with ThreadPoolExecutor() as pool:
+        watcher = pool.submit(watch)
+        try:
+            yield seen
+        finally:
+            done.set()
+        watcher.result()
+
+
+def many_clients(server):
+    site = Site(
+        lambda request: time.sleep(0.2) or ("text/html", f"<h1>Page {request.path}.</h1>".encode() + PARAGRAPH * 50)
+    )
+
+    def right(number):
+        return f"# Page /{number}." in server.call("web_fetch", url=f"{site.url}/{number}")
+
+    with watching(server) as seen, ThreadPoolExecutor(200) as pool:
+        started, good = time.monotonic(), sum(pool.map(right, range(2000)))
+    peak = max(seen)[0]
+    show("200 clients, 2,000 fetches", [["right", good], ["seconds", time.monotonic() - started], ["peak MB", peak]])
+    assert good == 2000 and peak < 200
+
+
+def large_pages(server):
+    body = PARAGRAPH * (product.MAX_DOWNLOAD // len(PARAGRAPH))
+    site = Site(lambda request: ("text/html", body))
+    with watching(server) as seen, ThreadPoolExecutor(16) as pool:
+        parts = list(pool.map(lambda n: server.call("web_fetch", url=f"{site.url}/{n}", timeout=120), range(16)))
+    peak, pings = max(seen)[0], sorted(ping for _, ping in seen)
+    show(
+        "16 pages of 20 MB at once",
+        [["peak MB", peak], ["median ping, ms", pings[len(pings) // 2]], ["slowest", pings[-1]]],
+    )
+    assert all("Next part" in part for part in parts) and peak < 1000
+
+
+def faulty(request):
+    kind, link = request.path[1:].partition("?")[0], request.connection
+    if kind == "good":
+        return "text/html", PARAGRAPH * 5
+    if kind == "bomb":
+        link.sendall(b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n\r\n" + BOMB)
+    elif kind == "reset":
+        link.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\npart")
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    else:
+        link.settimeout(30)
+        link.recv(1)
+    return None
+
+
+def mixed_call(server, site, number):
+    kind = random.Random(number).choices(["good", "reset", "stall", "cancel", "vanish", "bomb"], [60, 15, 8, 8, 8, 1])[
+        0
+    ]
+    arguments = {"url": f"{site.url}/{kind}?{number % 300}", "fresh": True, "timeout": 0.05 if kind == "stall" else 20}
+    if kind in ("good", "reset", "stall", "bomb"):
+        assert server.ask("tools/call", name="web_fetch", arguments=arguments)["isError"] == (kind != "good")
+        return
+    params, headers = {"name": "web_fetch", "arguments": arguments}, {"Mcp-Session-Id": str(number)}
+    if kind == "vanish":
+        params["_meta"] = {product.META + "protocolVersion": product.MODERN, product.META + "clientCapabilities": {}}
+        headers = {"MCP-Protocol-Version": product.MODERN, "Mcp-Method": "tools/call", "Mcp-Name": "web_fetch"}
+    with contextlib.closing(server.connect()) as link:
+        server.post({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}, link, **headers)
+        time.sleep(0.1)
+        if kind == "cancel":
+            notice = {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 1}}
+            server.post(notice, **headers).getresponse().read()
+            link.getresponse().read()
+
+
+def soak(server):
+    site, process, rows = Site(faulty), psutil.Process(server.process.pid), [["after", "threads", "descriptors", "MB"]]
+    for calls in (range(2000), range(2000, 22_000)):  # the first round loads the packages and fills the cache
+        with ThreadPoolExecutor(40) as pool:
+            list(pool.map(lambda number: mixed_call(server, site, number), calls))
+        time.sleep(2)
+        rows.append(
+            [f"{len(calls):,} calls", process.num_threads(), process.num_fds(), process.memory_info().rss / 1e6]
+        )
+    show("Stalls, resets, bombs, cancellations and clients that vanish", rows)
+    assert rows[2][1:3] == rows[1][1:3] and rows[2][3] < rows[1][3] + 50
+
+
+if __name__ == "__main__":
+    for trial in (many_clients, large_pages, soak):
+        with Http([*OURS, *LOOPBACK]) as fresh_server:
+            trial(fresh_server)
