@@ -1059,7 +1059,7 @@ def test_every_visible_word_survives_any_nesting_in_order():
         ("text/html; charset=invented", "<!--<meta charset=koi8-r>--><meta charset=rot13>", "Grüße", "utf-8"),
         ("text/html; charset=latin1", "\ufeff", "Grüße", "utf-16-be"),
         ("text/html", "<meta charset=utf-16>", "Grüße", "utf-8"),
-        ("text/html", "", "Паром отходит каждый час, а билеты можно купить на борту у команды судна.", "cp1251"),
+        ("text/html", "", "Паром отходит каждый час, а билеты можно купить на борту у команды судна.", "koi8-r"),
     ],
 )
 def test_r1_r2_the_declared_charset_has_its_web_meaning(serve, label, head, text, codec):

@@ -43,8 +43,10 @@ from __future__ import annotations
 
 import codecs
 import importlib
+import io
 import json
 import math
+import mmap
 import os
 import queue
 import re
@@ -894,17 +896,18 @@ def adapter_class() -> Any:
 class Connection:
     """One connection to one site, direct or through a proxy, used by one call at a time."""
 
-    def __init__(self, url: str, proxy: str, policy: Policy | None, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, url: str, proxy: str, policy: Policy | None, tls: Callable[[bool], ssl.SSLContext]) -> None:
         self.host, self.port = endpoint_of(proxy or url)
         self.proxy, self.policy, self.deadline = proxy, policy, Deadline()
         self.twin: socket.socket | None = None  # TLS takes the socket over; through this copy we can still shut it
         self.adapter = adapter_class()()
-        urllib3 = need("urllib3")
+        options: Json = {"ssl_context": tls(False)} if url.startswith("https:") else {}
+        if proxy.startswith("https:"):
+            options = {"ssl_context": tls(True), "proxy_ssl_context": tls(True)} | options
         if proxy:
-            login = self.adapter.proxy_headers(proxy)
-            manager = urllib3.ProxyManager(proxy, proxy_headers=login, ssl_context=tls, proxy_ssl_context=tls)
+            manager = need("urllib3").ProxyManager(proxy, proxy_headers=self.adapter.proxy_headers(proxy), **options)
         else:
-            manager = urllib3.PoolManager(ssl_context=tls)
+            manager = need("urllib3").PoolManager(**options)
         pool = self.adapter.pool = manager.connection_from_url(url)
         pool.ConnectionCls = partial(self.hooked, pool.ConnectionCls)
 
@@ -1038,11 +1041,13 @@ def body_chunks(reply: Any) -> Iterator[bytes]:
         raise WebSearchError("network", f"The reply was cut short by {reply.raw.length_remaining} bytes. Try again.")
 
 
-def make_tls_context(config: Config) -> ssl.SSLContext:
+def make_tls_context(config: Config, for_proxy: bool) -> ssl.SSLContext:
     import ssl
 
     context = ssl.create_default_context()
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 would reject the older CAs of inspection proxies
+    # urllib3 1.26 tells OpenSSL no name for a site that is an IP address. With this off, it matches names itself.
+    context.check_hostname = for_proxy or not need("urllib3").__version__.startswith("1.")
     paths = ssl.get_default_verify_paths()
     if not (context.cert_store_stats()["x509"] or paths.capath and os.listdir(paths.capath)):
         context.load_verify_locations(need("requests").certs.where())  # no system store, as with python.org on macOS
@@ -1067,11 +1072,14 @@ class Network:
         self.config, self.policy = config, Policy(config)
         self.large = threading.Semaphore(LARGE_PLACES)
         self.idle: dict[tuple[str, int], list[Connection]] = {}
+        self.contexts: dict[bool, ssl.SSLContext] = {}
         self.lock, self.tls_lock = threading.Lock(), threading.Lock()
 
-    @cached_property
-    def tls(self) -> ssl.SSLContext:
-        return make_tls_context(self.config)
+    def tls(self, for_proxy: bool) -> ssl.SSLContext:
+        with self.tls_lock:  # a context takes 30 ms to build, so build it once
+            if for_proxy not in self.contexts:
+                self.contexts[for_proxy] = make_tls_context(self.config, for_proxy)
+            return self.contexts[for_proxy]
 
     @cached_property
     def proxies(self) -> dict[str, str]:
@@ -1092,10 +1100,7 @@ class Network:
             with suppress(WebSearchError):
                 addresses = within(Deadline(LOOKUP_SECONDS, deadline), lambda _: resolve(host, port))
             policy.check_proxied(host, port, addresses)
-        if not url.startswith("https:") and not proxy.startswith("https:"):
-            return Connection(url, proxy, policy, None)
-        with self.tls_lock:  # the context takes 30 ms to build, so build it once
-            return Connection(url, proxy, policy, self.tls)
+        return Connection(url, proxy, policy, self.tls)
 
     def operator_headers(self, url: str) -> dict[str, str]:
         """The operator's headers for this host. They travel unencrypted only on loopback, or if http:// was named."""
@@ -1146,16 +1151,21 @@ class Network:
         return response
 
     def read(self, url: str, reply: Any, deadline: Deadline) -> Response:
-        status, body = reply.status_code, bytearray()
+        status = reply.status_code
         if status == 407:
             raise WebSearchError("proxy", f"The proxy wants a password, or another one (HTTP 407). {PROXY_REMEDY}")
+        body: Any = io.BytesIO()
         for chunk in () if 300 <= status < 400 else body_chunks(reply):
-            if len(body) <= LARGE_DOWNLOAD < len(body) + len(chunk):
+            if body.tell() <= LARGE_DOWNLOAD < body.tell() + len(chunk):
                 deadline.hold(self.large)
-            body += chunk
-            if status >= 400 and len(body) >= CHUNK:  # enough to explain an error
+                # Mapped memory goes back to the system afterwards; heap memory would stay with the process.
+                chunk, body = body.getvalue() + chunk, deadline.held.enter_context(mmap.mmap(-1, MAX_DOWNLOAD))
+            body.write(chunk)
+            if status >= 400 and body.tell() >= CHUNK:  # enough to explain an error
                 break
-        return Response(url, status, {name.lower(): value for name, value in reply.headers.items()}, bytes(body))
+        size = body.tell()
+        body.seek(0)
+        return Response(url, status, {name.lower(): value for name, value in reply.headers.items()}, body.read(size))
 
     def close(self) -> None:
         with self.lock:
@@ -2218,7 +2228,7 @@ class TextWriter:
         if starts_item and self.last_margin.replace("> ", ""):  # no blank line between a list's items
             self.append("\n")
         elif self.pieces:
-            self.append(f"\n{os.path.commonprefix([margin, self.last_margin]).rstrip()}\n" if margin else "\n\n")
+            self.append(f"\n{min(margin.rstrip(), self.last_margin.rstrip(), key=len)}\n")  # blank, but for quote marks
         while self.names:
             self.anchors.setdefault(self.names.pop(), self.size)
         if level := TERM if tag == "dt" else HEADINGS.get(tag):
@@ -2669,7 +2679,6 @@ def read_text(text: str, url: str, media: str) -> Page:
 
 
 def read_pdf(response: Response, deadline: Deadline) -> Page:
-    import io
     import logging
 
     logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # its warnings would mix with the audit lines
