@@ -844,12 +844,26 @@ MARKDOWN = {
     "<div class=highlight-sh><table><tr><td class=linenos><pre>1\n2</pre><td><pre>a\nb</pre></table></div>": "```sh\na\nb\n```",
     "<pre class=line-numbers><code class=lang-c><span class=ln>1</span>x;\n<span class=ln>2</span>y;</code></pre>": "```c\nx;\ny;\n```",  # noqa: E501
     "<pre class=line-numbers><span class=line>42</span></pre>": "```\n42\n```",
+    "<pre><span data-line-number=1>42</span>\n<i style=user-select:none>2</i>x</pre>": "```\n42\nx\n```",
+    "<div style='white-space: pre'>a\n  b</div><textarea readonly>&lt;c</textarea>": "```\na\n  b\n```\n\n```\n<c\n```",
     # R29: tables
     "<table><tr><th colspan=2>Size<th>Cost<tr><td>r|w<td>x<br>y<td>9</table>": "| Size |  | Cost |\n| --- | --- | --- |\n| r\\|w | x<br>y | 9 |",  # noqa: E501
     "<table><tr><td rowspan=2>a<td>b<tr><td>c</table>": "| a | b |\n| --- | --- |\n| a | c |",
     "<table role=presentation><tr><td>a<td>b<tr><td>c<td>d</table>": "a\n\nb\n\nc\n\nd",
     "<table>stray<tr><td>a<td>b<tr><td>c<td>d</table>": "stray\n\na\n\nb\n\nc\n\nd",
+    "<table><tr><th class=sr-only>Plan<th>API<tr><td>Pro<td><svg><title>Yes</title></svg>"
+    "<tr><td><pre>max</pre><td><i class=tick></i><span class=sr-only>No</span></table>": (
+        "| Plan | API |\n| --- | --- |\n| Pro | Yes |\n| `max` | No |"
+    ),
+    "<div role=table>" + "<div role=row><span role=cell>a</span><span role=cell>b</span></div>" * 2: (
+        "| a | b |\n| --- | --- |\n| a | b |"
+    ),
     # R32: meaning
+    "<del><p>a</p><p>b</p></del><i style='text-decoration: line-through'>$9</i>": "~~a~~\n\n~~b~~\n\n*~~$9~~*",
+    "<li><input type=checkbox disabled checked> a<li><input type=checkbox disabled> b": "- [x] a\n- [ ] b",
+    "<ol><li>a</li><ol><li>b</ol></ol>Wow!<a href=/x>x</a>": "1. a\n   1. b\n\nWow\\![x](https://h.example/x)",
+    "<mjx-container class=MathJax><math><msup><mrow><mi>a</mi><mi>b</mi></mrow><mn>2</mn></msup>": "${ab}^{2}$",
+    "<span class=katex-html>x+1</span>": "x+1",
     "10<sup>6</sup> x<sup>n+1</sup> H<sub>2</sub>O Acme<sup>®</sup> <s>$9</s> $7": "10^6 x^(n+1) H_2O Acme® ~~$9~~ $7",
     "<math><mfrac><mn>1</mn><mn>2</mn></mfrac></math>": r"$\frac{1}{2}$",
     KATEX + "<script type='math/tex; mode=display'>a<b</script>": "$x^2$$$a<b$$",
@@ -865,7 +879,12 @@ MARKDOWN = {
     "<main><pre><span class='token header'>Host: a</span> <span class=comment># note</span></pre><aside class=warning>Back up first</aside></main>": "```\nHost: a # note\n```\n\nBack up first",  # noqa: E501
     '<article title="Ten hidden trails">Map</article><ul><li hidden>x<li>Shown</ul><div class="hidden md:block">Wide</div>': "Map\n\n- Shown\n\nWide",  # noqa: E501
     "<div style='opacity:0;transform:scale(2)'>Fades in</div>": "Fades in",
+    "<div style=font-size:0>x<div><p style=font-size:14px>Sized again</div></div>": "Sized again",
+    "<p style='background-clip:text;color:transparent'>Gradient": "Gradient",
+    "<button aria-controls=p>More</button><p id=p hidden>Panel": "More\n\nPanel",
+    "<label for=tab1>A</label><label for=tab2>B</label><p class=tabbed-block>1<p class=tabbed-block>2": "A\n\n1\n\nB\n\n2",
     # R31, R33: malformed markup
+    "<svg><path d=1><p>Open</p><svg></svg><script src=a /><p>XHTML</p><script>go()</script>": "Open\n\nXHTML",
     "a<![foo bar]>b": "ab",
     "<ol start><li>x": "1. x",
     '<a href="http://[bad">x</a>': "x",
@@ -891,7 +910,10 @@ def test_plain_text_has_the_same_structure_without_marks():
 @pytest.mark.parametrize("format", ["markdown", "text"])
 def test_r44_what_no_reader_sees_is_left_out(format, full_page):
     styles = ["display:none", "FONT-SIZE: 0px", "visibility:hidden", "opacity:0", "position:absolute;left:-9999px"]
+    styles += ["overflow:hidden;height:0", "left:-999px", "display:/**/none !important", "font-size:0;opacity:0"]
     planted = "".join(f"<div style='{style}'><p>CANARY</p></div>" for style in styles)
+    planted += "<div hidden />CANARY</div><script src=a />CANARY</script><p class='x d-none'>CANARY</p>\U000e0141"
+    planted += "<nav><!--</nav>CANARY--></nav><div style=font-size:0>CANARY<br class=a></div>"
     smuggled = "".join(chr(0xE0000 + ord(letter)) for letter in "CANARY")
     html = f"<article><p>{PROSE}می\u200cخواهم{smuggled}</p>{planted}<!--CANARY--><template>CANARY</template><p hidden>CANARY"
     page = w.extract(html, format=format, full_page=full_page)
@@ -900,6 +922,9 @@ def test_r44_what_no_reader_sees_is_left_out(format, full_page):
 
 def test_a_page_that_is_hidden_whole_until_a_script_runs_is_read():
     assert "ferry" in w.extract(f"<div style='visibility:hidden'><h1>Boats</h1><p>{PROSE * 9}</div>").content
+    assert (
+        "渡轮" in w.extract(f"<h1>通航</h1><div style='visibility:hidden'>{'渡轮每小时开出一班。' * 50}</div>").content
+    )
 
 
 def site_page(main, title="Harbour ferries", side="Other story"):
@@ -934,6 +959,32 @@ def test_r26_a_thread_keeps_every_reply_with_its_author(question):
         "\n\n"
     )
     assert lines[2:] == [line for n, text in enumerate(replies) for line in (f"user{n}", text.strip())]
+
+
+STORY = "".join(f"<p>{n} {PROSE}</p>" for n in range(6))
+EASILY_LOST = {
+    "$49.99": "<main><div><h1>Harbour ferries</h1><div>$49.99</div></div><div class=description>{story}</div></main>",
+    "Reply 3": "<h1>Harbour ferries?</h1>{story}{story}"
+    + "".join(f"<p class=comment>Reply {n} {PROSE}" for n in range(5)),
+    "A jar": "{top}<div class=section id=cookies><h2>Cookies</h2><p>A jar keeps them.</div><p>The end. {prose}",
+    "Riders": "{top}<figure><figcaption>Figure 1: Riders by year.</figcaption></figure><p>The end. {prose}",
+    "of 1999": "{top}<footer class=footnotes><ol><li>See the timetable of 1999.</ol></footer>",
+    "five euros": "{top}<div class=card-footer>It costs five euros.</div><p>The end. {prose}",
+    "Quota": "{top}</main><footer>Port</footer><div hidden id=S:0><p>Quota is 40.</p></div>",
+    "ferry-7": "{top}<h2>Downloads</h2><ul>" + "".join(f"<li><a href=/{n}>ferry-{n}.zip</a>" for n in range(12)),
+}
+
+
+@pytest.mark.parametrize("wanted", EASILY_LOST)
+def test_short_or_oddly_placed_content_is_kept(wanted):
+    main = EASILY_LOST[wanted].format(top=f"<main><h1>Harbour ferries</h1>{STORY}", story=STORY, prose=PROSE)
+    content = w.extract(site_page(main)).content
+    assert wanted in content and "Other story" not in content
+
+
+def test_long_addresses_cannot_blow_a_small_page_up():
+    with fails("too_large"):
+        w.extract(f"<base href=/{'a' * 8000}/>" + "<a href=b>c</a>" * 9000, "https://h.example/", full_page=True)
 
 
 def test_a_portal_page_without_landmarks_or_headings_gives_its_story():
@@ -983,8 +1034,11 @@ def test_r25_structured_data_stands_in_for_an_empty_page():
         ("<form>Sign in <input type=password></form>", "login"),
         (f"<style>{'a{}' * 350_000}</style><p>Plan costs 17</p><script>go()</script>", ""),
         (f"<p>{PROSE * 2} Enable JavaScript.</p><input type=password><script>go()</script>", ""),
+        ("<h1>Docs</h1><div id=___gatsby><div class=spinner></div></div><script>go()</script>", "javascript"),
+        ("<p>加载中…</p><script>go()</script>", "javascript"),
+        (f"<p>{PROSE}</p><div id=app></div><input type=password><script>go()</script>", ""),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_r12_shells_and_walls_are_named(html, obstacle):
     page = w.extract(html)
@@ -999,6 +1053,7 @@ def test_r12_shells_and_walls_are_named(html, obstacle):
         ("<time datetime=2026-03-01>x</time>", "2026-03-01"),
         ("<time datetime=2026-03-01>x</time><time datetime=2020-01-01>y</time>", ""),
         ("<meta name=date content=01/03/2026>", ""),
+        ("<time datetime=2999-03-01>x</time>", ""),
     ],
 )
 def test_the_date_is_given_only_where_it_is_plain(head, day):
@@ -1058,6 +1113,7 @@ def test_every_visible_word_survives_any_nesting_in_order():
         ("text/html; charset=ISO-8859-1", "<meta charset=utf-8>", "“5 €”", "cp1252"),
         ("text/html; charset=invented", "<!--<meta charset=koi8-r>--><meta charset=rot13>", "Grüße", "utf-8"),
         ("text/html; charset=latin1", "\ufeff", "Grüße", "utf-16-be"),
+        ("text/html", "<meta name=a content='charset=koi8-r'><meta charset=euc-jp>", "①東京", "euc_jis_2004"),
         ("text/html", "<meta charset=utf-16>", "Grüße", "utf-8"),
         ("text/html", "", "Паром отходит каждый час, а билеты можно купить на борту у команды судна.", "koi8-r"),
     ],
@@ -1076,6 +1132,10 @@ def test_r1_r2_the_declared_charset_has_its_web_meaning(serve, label, head, text
         ("application/json", '{"a": "<p>é</p>"}'),
         ("text/html", '[{"a": "<p>"}]'),
         ("application/xml", "<?xml version='1.0'?><a>1</a>"),
+        ("application/xml", "<body><a>1</a></body>"),
+        ("application/jsonl", "{}\n{}\n"),
+        ("text/html", "<?xml version='1.0'?><rss><title>T</title></rss>"),
+        ("text/html", "a  b\n  c\n"),
         ("text/csv", "a,b\n1,2\n"),
         ("application/octet-stream", "def f():\n\treturn 1 < 2\n"),
         ("text/plain", "<div>a template</div>"),
@@ -1199,6 +1259,17 @@ def test_outline_fragment_query_and_other_views_read_one_download(serve):
         assert answer in result and "Manual > Section" in result and len(result) <= 1200
     assert tool("web_fetch", using, url=site.url, query="zebra").startswith("No passage")
     assert len(site.seen) == 1
+
+
+def test_a_query_finds_plurals_table_rows_late_words_and_text_outside_the_main_content(serve):
+    rows = "".join(f"<tr id=user-content-r{n}><td>pier{n}<td>{n} coins" for n in range(300))
+    main = f"<h1>Harbour ferries</h1>{STORY}<p>{PROSE * 3} Keys hang here.<table><tr><th>Pier<th>Fare{rows}</table>"
+    url = serve({"/": site_page(main, side="Lighthouse")}).url
+    assert "Keys hang" in tool("web_fetch", url=url, query="key", max_length=600)
+    assert "> | Pier | Fare |" in tool("web_fetch", url=url, query="pier250")
+    assert "add full_page=true" in tool("web_fetch", url=url, query="lighthouse")
+    assert page_text(tool("web_fetch", url=url + "#r0")).startswith("| Pier")
+    assert w.read_text("# A\n# A", "", "text/markdown").anchors == {"a": 0, "a-1": 4}
 
 
 def test_passages_come_in_page_order_with_true_offsets():

@@ -56,7 +56,7 @@ import time
 import unicodedata
 import zlib
 from bisect import bisect_right
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import date, datetime, timedelta
@@ -210,10 +210,10 @@ def table(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-# Characters that show nothing and can smuggle text: controls, zero-width spaces, direction overrides and Unicode
-# tags. The joiners U+200C and U+200D stay, as Persian and emoji need them.
+# Characters that show nothing and can smuggle text: controls, zero-width spaces, direction overrides, Unicode tags
+# and ideographic selectors. The joiners U+200C and U+200D stay, as Persian and emoji need them.
 INVISIBLE = (
-    r"[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\xad\u200b\u202a-\u202e\u2060-\u2064\u2066-\u2069\ufeff\U000e0000-\U000e007f]"
+    r"[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\xad\u200b\u202a-\u202e\u2060-\u2064\u2066-\u2069\ufeff\U000e0000-\U000e01ef]"
 )
 CJK = r"\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0002ffff"
 
@@ -224,7 +224,7 @@ def well_formed(text: str) -> str:
 
 
 def visible(text: str) -> str:
-    return text if text.isprintable() else pattern(INVISIBLE).sub("", text)
+    return text if text.isascii() and text.isprintable() else pattern(INVISIBLE).sub("", text)
 
 
 def one_line(text: str, limit: int = 300) -> str:
@@ -234,6 +234,11 @@ def one_line(text: str, limit: int = 300) -> str:
 
 def cjk_count(text: str) -> int:
     return 0 if text.isascii() else len(text) - len(pattern(f"[{CJK}]+").sub("", text))
+
+
+def heft(text: str) -> int:
+    """How much a text says, in Latin characters. A CJK character says about as much as three."""
+    return len(text) + 2 * cjk_count(text)
 
 
 def parse_day(value: object) -> str:
@@ -609,6 +614,9 @@ def read_url_setting(name: str, text: str) -> str:
     raise bad_setting(name, "must be an http:// or https:// URL")
 
 
+HOST_HEADER = r"(?a)(?:(https?)://)?([\w.-]+)(?::(\d{1,5}))?/?[\s=]+([\w-]+): *([!-~][ -~]*)"
+
+
 class HostHeader(NamedTuple):
     scheme: str
     host: str
@@ -618,9 +626,7 @@ class HostHeader(NamedTuple):
 
 
 def read_host_header(line: str) -> HostHeader:
-    found = pattern(r"(?a)\s*(?:(https?)://)?([\w.-]+)(?::(\d{1,5}))?/?[\s=]+([\w-]+): *([!-~][ -~]*?)\s*").fullmatch(
-        line
-    )
+    found = pattern(HOST_HEADER).fullmatch(line.strip())
     if not found:
         raise bad_setting("headers", "must have one header to a line, such as: wiki.example Authorization: Bearer 123")
     scheme, host, port, name, value = found.groups()
@@ -805,14 +811,11 @@ def without_fragment(url: str) -> str:
 def join_url(base: str, reference: str) -> str:
     """An absolute URL, or '' if the reference is malformed."""
     reference = reference.strip()
-    try:
-        return (
-            reference
-            if reference.startswith(("https://", "http://")) and "[" not in reference
-            else urljoin(base, reference)
-        )
-    except ValueError:
-        return ""
+    if reference.startswith(("https://", "http://")) and "[" not in reference:
+        return reference  # most are; urljoin would take a tenth of a page's time
+    with suppress(ValueError):
+        return urljoin(base, reference)
+    return ""
 
 
 class Robots:
@@ -928,9 +931,8 @@ class Connection:
         for address in addresses:
             try:
                 with ExitStack() as on_failure:
-                    sock = on_failure.enter_context(
-                        socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
-                    )
+                    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+                    sock = on_failure.enter_context(socket.socket(family))
                     sock.settimeout(MAX_FETCH_SECONDS if address == addresses[-1] else CONNECT_SECONDS)
                     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     self.watch(sock.dup())
@@ -1201,8 +1203,7 @@ UNPARSED_TAGS = SKIMMED_TAGS | table("script style title textarea iframe noembed
 UNSEEN_TAGS = table("template select datalist audio video canvas rp")
 IGNORED_TAGS = table("html head body area col embed link param source track wbr")
 CELLS = ("td", "th")
-# Elements that are wanted again after the pass, by tag or (with a colon) by what was noticed about them.
-FOUND = table("base input meta script time title pre math sup sub q s del strike :hidden :shrunk :tab :tabpanel")
+FOUND = table("base input meta script time title math sup sub q s del strike")  # wanted again after the pass
 # For a start tag: the open elements that it ends, each unless one of those listed with it was opened since.
 IMPLIED_ENDS = {
     tag: [(name, limits.split()) for name in ended.split()]
@@ -1225,18 +1226,26 @@ TAG = r"""<(/?)([a-zA-Z][^\s/>]*)([^>=]*(?:=\s*(?:"[^"]*"|'[^']*')?[^>=]*){0,100
 ATTRIBUTE = r"""([^\s=/]+)(?:\s*=\s*(?:"([^"]*)"|'([^']*)'|(\S*)))?"""
 
 # A quick look at a start tag's text tells whether its attributes are worth parsing now.
-WORTH_A_LOOK = ("hidden", "style", "sr-only", "screen-reader", "katex-html", "mathjax", "tab")
-HIDING_STYLE = (
-    r"(?i)(?:^|;)\s*(?:display\s*:\s*none|visibility\s*:\s*(?:hidden|collapse)|color\s*:\s*transparent(?!.*clip)"
-    r"|(?:left|top|text-indent)\s*:\s*-\d{4}|(?:max-)?(?:height|width)\s*:\s*[01](?:px)?\s*;.{0,99}overflow\s*:\s*hidden)"
-)
-ZERO_STYLE = r"(?i)(?:^|;)\s*(font-size|opacity)\s*:\s*0(?:\.0+)?(?:px|pt|r?em|%)?\s*(?:[;!]|$)"
-ANIMATED = r"(?i)transform|transition|animat|data-w-id"  # starts transparent and fades in
-HIDING_CLASSES = table("sr-only visually-hidden visuallyhidden screen-reader-text")
-REPEAT_CLASSES = table("katex-html MathJax_Preview MathJax")  # a formula once more, as glyphs
+WORTH_A_LOOK = r"hidden|d-none|style|sr-only|screen-reader|katex-html|mathjax|tab|role|aria-controls"
+HIDING_STYLES = [  # each with a second pattern that the element must match too, or must not
+    (r";display:none;|;visibility:(?:hidden|collapse);|;(?:left|top|text-indent):-(?:\d{4}|999)", "", True),
+    (r";(?:max-)?(?:height|width):[01](?:px)?;", r"overflow\s*:\s*hidden", True),
+    (r";color:transparent;", "clip", False),  # letters filled with a gradient
+    (r";opacity:0(?:\.0+)?%?;", "transform|transition|animat|data-w-id", False),  # about to fade in
+]
+NOTICED_STYLES = {
+    ":shrunk": r";font-size:0(?:\.0+)?[a-z%]*;",
+    ":struck": r";text-decoration[a-z-]*:[^;]*line-through",
+    ":pre": r";white-space:pre;",
+}
+ARIA_TAGS = {"table": "table", "rowgroup": "tbody", "row": "tr", "cell": "td", "columnheader": "th", "rowheader": "th"}
+PANEL_CLASSES = table("tabbed-block sd-tab-content")  # tabs made of radio buttons, which have no roles
+SPOKEN_CLASSES = table("sr-only visually-hidden visuallyhidden screen-reader-text")
+SWITCHED_OFF = table("hidden d-none is-hidden")
+SWITCHED_ON = r"[:-](?:block|flex|grid|inline|table|contents)|visible|show"  # again, at some width or in some state
 # Hidden now, but one click away (tabs, accordions), shown once streamed (React's S:0), or shown as a picture (math).
 REVEALED = r"(?i)(?:\b|_)tab(?:s|panel|content|pane|item)?(?:\b|_)|accordion|collaps|faq|answer|spoiler|mathml|\bS:\w+$"
-MIN_CURTAIN_WORDS = 200
+MIN_CURTAIN = 1000  # characters
 
 
 class Node:
@@ -1285,15 +1294,35 @@ class Node:
 Item = Union[str, Node]
 
 
-def is_hidden(node: Node) -> bool:
-    style = node.get("style")
-    zero = pattern(ZERO_STYLE).search(style) if style else None
-    # font-size:0 on a wrapper is a layout trick, so that case waits for the children: see Document.shrunk.
-    transparent = zero and zero[1].lower() == "opacity" and not pattern(ANIMATED).search(node.source)
+def style_of(node: Node) -> str:
+    """An element's own style in one spelling, as in ;display:none;"""
+    style = node.get("style").lower()
+    return style and ";" + pattern(r"(?s)\s+|/\*.*?(?:\*/|$)|!\s*important").sub("", style) + ";"
+
+
+def is_hidden(node: Node, style: str) -> bool:
+    classes = node.get("class")
     by_attribute = node.has("hidden") and node.get("hidden").lower() != "until-found"
-    if by_attribute or transparent or (style and pattern(HIDING_STYLE).search(style)):
-        return not pattern(REVEALED).search(f"{node.get('role')} {node.get('class')} {node.get('id')}")
-    return not HIDING_CLASSES.isdisjoint(node.get("class").split())
+    by_class = not SWITCHED_OFF.isdisjoint(classes.split()) and not pattern(SWITCHED_ON).search(classes)
+    by_style = style and any(
+        pattern(hiding).search(style) and bool(pattern(second).search(node.source.lower())) == wanted
+        for hiding, second, wanted in HIDING_STYLES
+    )
+    if not (by_attribute or by_class or by_style) or node.tag == "main":
+        return False
+    return not pattern(REVEALED).search(f"{node.get('role')} {classes} {node.get('id')}")
+
+
+def noticed_in(node: Node, style: str) -> str:
+    """What an element's attributes make of it, if that needs work once its content is known."""
+    role = node.get("role")
+    if role == "tab" or (node.tag == "label" and "tab" in node.get("for")):
+        return ":tab"
+    if role == "tabpanel" or not PANEL_CLASSES.isdisjoint(node.get("class").split()):
+        return ":tabpanel"
+    if role in ARIA_TAGS and node.tag in ("div", "span"):
+        return ":aria"
+    return style and next((name for name, rule in NOTICED_STYLES.items() if pattern(rule).search(style)), "")
 
 
 def closes_itself(source: str) -> bool:
@@ -1316,7 +1345,9 @@ class Document(HTMLParser):
         self.open = [self.root]
         self.innermost: dict[str, int] = {}  # each tag's deepest place in `open`, so that no search is needed
         self.outer: list[int] = [0]  # the place that each open element took over in `innermost`
-        self.found: dict[str, list[Node]] = {name: [] for name in FOUND}
+        self.found: dict[str, list[Node]] = defaultdict(list)  # by tag, or with a colon by what was noticed
+        self.controlled: set[str] = set()  # the ids of what a button shows or hides
+        self.spoken: dict[Node, Node] = {}  # for a table cell, what a screen reader is told of its icon
         self.ends: dict[str, re.Match[str] | None] = {}  # the end tag last found for each raw tag
         self.ordinary: set[str] = {""}  # attribute texts that hide nothing; a page repeats them a lot
         html = pattern(r"&#[0-9]{12,}").sub("&#xfffd", html)  # int() refuses very long numbers
@@ -1375,12 +1406,12 @@ class Document(HTMLParser):
             node.children.append(Node("br") if node.is_block or tag == "br" else "")
         elif shown:
             opened[-1].children.append(node)
-            if tag in self.found:
+            if tag in FOUND:
                 self.found[tag].append(node)
             if node.is_block and not opened[-1].is_block:
                 for parent in takewhile(lambda parent: not parent.is_block, reversed(opened)):
                     parent.is_block = True
-        if tag not in VOID_TAGS and not (source[-1:] == "/" and closes_itself(source)):
+        if tag not in VOID_TAGS and not (source[-1:] == "/" and shown and closes_itself(source)):
             self.outer.append(innermost.get(tag, 0))
             innermost[tag] = depth
             opened.append(node)
@@ -1410,45 +1441,78 @@ class Document(HTMLParser):
     def is_shown(self, node: Node) -> bool:
         if node.tag in UNSEEN_TAGS:
             return node.has("shadowrootmode")
-        if not any(map(node.source.lower().__contains__, WORTH_A_LOOK)):
+        if not pattern(WORTH_A_LOOK).search(node.source.lower()):
             self.ordinary.add(node.source)
             return True
-        if not REPEAT_CLASSES.isdisjoint(node.get("class").split()):
+        classes, style = node.get("class").split(), style_of(node)
+        if self.repeats_formula(node, classes):
             return False
-        if is_hidden(node) and node.tag != "main":
+        is_spoken = not SPOKEN_CLASSES.isdisjoint(classes) and node.tag not in CELLS
+        if is_spoken or (is_hidden(node, style) and node.get("id") not in self.controlled):
             self.found[":hidden"].append(node)
+            if is_spoken and (cell := self.innermost.get("td")):
+                self.spoken[self.open[cell]] = node
             return False
-        zero = pattern(ZERO_STYLE).search(node.get("style"))
-        noticed = ":shrunk" if zero and zero[1].lower() == "font-size" else ":" + node.get("role")
-        if noticed not in (":shrunk", ":tab", ":tabpanel"):
-            self.ordinary.add(node.source)
-        elif len(self.open) <= MAX_DEPTH:
+        self.controlled.update(node.get("aria-controls").split())
+        if (noticed := noticed_in(node, style)) and len(self.open) <= MAX_DEPTH:
             self.found[noticed].append(node)
+        elif not noticed and node.tag not in (
+            "main",
+            "mjx-container",
+            *CELLS,
+        ):  # those may be shown for their tag alone
+            self.ordinary.add(node.source)
         return True
+
+    def repeats_formula(self, node: Node, classes: list[str]) -> bool:
+        """Whether an element draws a formula whose source the page has too."""
+        is_mathjax = "MathJax_Preview" in classes or ("MathJax" in classes and node.tag != "mjx-container")
+        return is_mathjax or ("katex-html" in classes and bool(self.found["math"]))
 
     def pass_over(self, tag: str, source: str, start: int) -> int:
         """Take an element whole, without parsing what is in it. Gives where it ends, or 0 if it must be parsed."""
-        if tag in SKIMMED_TAGS and (not self.skim or (tag == "footer" and self.nearest(OWN_FOOTERS))):
-            return 0
-        if closes_itself(source):
-            return start
-        end = self.ends.get(tag)
+        html, end = self.rawdata, self.ends.get(tag)
         if tag not in self.ends or (end and end.start() < start):
-            end = self.ends[tag] = pattern(rf"</(?i:{tag})(?=[\s/>])[^>]*>?").search(self.rawdata, start)
-        if not end:
-            return len(self.rawdata) if tag in ("script", "style") else 0 if tag in SKIMMED_TAGS else start
+            end = self.ends[tag] = pattern(rf"</(?i:{tag})(?=[\s/>])[^>]*>?").search(html, start)
         if tag in SKIMMED_TAGS:
-            if pattern(rf"<(?i:{tag}|h1|main|article)\b").search(self.rawdata, start, end.start()):
-                return 0
-            self.skimmed += len(pattern(r"<[^>]*>?\s*").sub("", self.rawdata[start : end.start()]))
-            self.open[-1].children.append(Node("hr"))
-        elif tag in ("title", "xmp", "script"):
-            wanted = tag != "script" or "json" in source or "math/tex" in source
-            name = "pre" if tag == "xmp" else "math" if "math/tex" in source else tag
-            node = Node(name, source).holding([self.rawdata[start : end.start()] if wanted else ""])
-            self.found[name].append(node)
-            self.open[-1].children += [node] * (name != tag)
+            return end.end() if end and self.skims(tag, source, start, end.start()) else 0
+        if tag == "svg" or closes_itself(source):  # then the end tag may well be a later element's
+            if not end or pattern(rf"<(?i:{tag})\b").search(html, start, end.start()):
+                return start
+        if not end:
+            return len(html) if tag in ("script", "style") else start
+        self.take_unparsed(Node(tag, source), start, end.start())
         return end.end()
+
+    def skims(self, tag: str, source: str, start: int, end: int) -> bool:
+        """Count a menu's or a footer's text in place of parsing it, unless it may hold content."""
+        if not self.skim or (tag == "footer" and (self.nearest(OWN_FOOTERS) or "note" in source)):
+            return False
+        if pattern(rf"<(?i:{tag}|h1|main|article)\b").search(self.rawdata, start, end):
+            return False
+        inner = self.rawdata[start:end]
+        if inner.rfind("<!--") > inner.rfind("-->") or inner.rfind("<script") > inner.rfind("</script"):
+            return False  # that end tag is only text
+        self.skimmed += len(pattern(r"<[^>]*>?\s*").sub("", inner))
+        self.open[-1].children.append(Node("hr"))
+        return True
+
+    def take_unparsed(self, node: Node, start: int, end: int) -> None:
+        tag, source = node.tag, node.source
+        if tag == "script" and "math/tex" in source:
+            self.found["math"].append(node.holding([self.rawdata[start:end]]))
+            self.open[-1].children.append(node)
+        elif tag in ("script", "title"):
+            self.found[tag].append(
+                node.holding([self.rawdata[start:end] if tag == "title" or "json" in source else ""])
+            )
+        elif tag == "xmp" or (tag == "textarea" and node.has("readonly") and not is_hidden(node, style_of(node))):
+            code = self.rawdata[start:end]
+            self.open[-1].children.append(Node("pre", source).holding([code if tag == "xmp" else unescape(code)]))
+        elif tag == "svg" and (cell := self.innermost.get("td")):
+            title = pattern("<title[^<>]*>([^<]*)").search(self.rawdata, start, end)
+            if label := node.get("aria-label") or (title and unescape(title[1])):
+                self.spoken[self.open[cell]] = node.holding([label])
 
     def meta(self, *names: str) -> str:
         """The content of the first of these meta tags that the page has."""
@@ -1474,7 +1538,7 @@ class Document(HTMLParser):
         return next((r[key] for key in keys for r in self.records if isinstance(r.get(key), str) and r[key]), "")
 
     def base(self, url: str) -> str:
-        return next((join_url(url, node.get("href")) for node in self.found["base"] if node.has("href")), url)
+        return next((join_url(url, node.get("href")[:MAX_URL]) for node in self.found["base"] if node.has("href")), url)
 
 
 MATHML = {
@@ -1496,6 +1560,8 @@ MATHML_ROWS = {  # what stands before, between and after the children
 def tex(node: Node) -> str:
     parts = [tex(child) for child in node.elements()] or [node.text().strip()]
     if node.tag in MATHML:
+        if MATHML[node.tag].startswith(("{0}^", "{0}_")) and len(parts[0]) > 1:
+            parts[0] = "{" + parts[0] + "}"
         return MATHML[node.tag].format(*parts, "", "")
     before, between, after = MATHML_ROWS.get(node.tag, ("", "", ""))
     return before + between.join(parts) + after
@@ -1522,15 +1588,47 @@ def spell_quote(node: Node) -> None:
 
 def spell_struck(node: Node) -> None:
     """Marked in plain text too: an old price must not read as the price."""
-    if node.text().strip() and not node.is_block:
+    if node.tag == "pre" or node.children[:1] == ["~~"]:
+        return
+    if any(child.is_block for child in node.elements()):
+        for child in node.elements():
+            if child.tag not in STRUCK_TAGS and "line-through" not in child.source:  # those have their own turn
+                spell_struck(child)
+    elif node.text().strip():
         node.children = ["~~", *node.children, "~~"]
 
 
+def spell_task(node: Node) -> None:
+    if node.get("type") == "checkbox" and node.has("disabled"):
+        node.children = ["[x] " if node.has("checked") else "[ ] "]
+
+
+def drop_shrunk(node: Node) -> str:
+    """font-size:0 is also a layout trick, so text stays where an element inside may have sized it again."""
+    inheriting = [child for child in node.elements() if not pattern("class|font-size").search(child.source)]
+    dropped = [item for item in node.children if isinstance(item, str)]
+    node.children = [" " if isinstance(item, str) else item for item in node.children]
+    return "".join([*dropped, *map(drop_shrunk, inheriting)])
+
+
+def take_role(node: Node) -> None:
+    node.tag, node.is_block = ARIA_TAGS[node.get("role")], True
+
+
+def take_as_code(node: Node) -> None:
+    if node.tag == "div" or (node.tag == "code" and "\n" in node.text().strip()):
+        node.tag, node.is_block = "pre", True
+
+
+STRUCK_TAGS = ("s", "del", "strike")
 SPELLINGS = {
+    ":aria": take_role,
+    ":pre": take_as_code,
     "math": spell_math,
     "q": spell_quote,
+    "input": spell_task,
     **dict.fromkeys(("sup", "sub"), spell_script),
-    **dict.fromkeys(("s", "del", "strike"), spell_struck),
+    **dict.fromkeys((*STRUCK_TAGS, ":struck"), spell_struck),
 }
 
 
@@ -1545,24 +1643,25 @@ def label_tabs(tabs: list[Node], panels: list[Node]) -> None:
 
 
 def lift_curtain(document: Document) -> None:
-    """Some sites hide the whole page until a script has run. What holds the headline and most of the text is that."""
+    """Some sites hide the article, or the whole page, until a script has run. It is most of the page's text."""
     hidden = document.found[":hidden"]
-    sizes = [len(node.text().split()) for node in hidden]
-    if hidden and max(sizes) > MIN_CURTAIN_WORDS:
+    sizes = [heft(" ".join(node.text().split())) for node in hidden]
+    if hidden and max(sizes) > MIN_CURTAIN:
         place = sizes.index(max(sizes))
-        headline = any(node.tag in ("h1", "main") for node in hidden[place].descendants())
-        if headline and sizes[place] > 2 * len(document.root.text().split()):
-            document.root.children.append(hidden.pop(place))
+        has_room = "visibility" in hidden[place].source  # the layout keeps a place for it
+        if has_room or any(node.tag in ("h1", "main") for node in hidden[place].descendants()):
+            if sizes[place] > 2 * heft(" ".join(document.root.text().split())):
+                document.root.children.append(hidden.pop(place))
 
 
 def parse_html(html: str, deadline: Deadline, skim: bool = False) -> Document:
     """A page's tree, with what markup alone would say (powers, formulas, tabs) spelled out in its text."""
     document = Document(html, deadline, skim)
     found = document.found
-    for node in found[":shrunk"]:
-        if not any("class" in n.source or "font-size" in n.source for n in node.elements()):
-            found[":hidden"].append(Node("span").holding(node.children))
-            node.children = []
+    found[":hidden"] += [Node("span").holding([drop_shrunk(node)]) for node in found[":shrunk"]]
+    for cell, spoken in document.spoken.items():
+        if not cell.text().strip():  # a tick in a table must not read as a blank
+            cell.children.append(one_line(spoken.text(), 30))
     for name, spell in SPELLINGS.items():
         for node in found[name]:
             deadline.check()
@@ -1580,7 +1679,7 @@ BREAK = "\0"  # stands for <br> while white space is folded
 CONTROLS = table("a button label")
 WHOLE_TAGS = table("pre code table") | HEADINGS.keys()
 ROW_GROUPS = table("thead tbody tfoot form")
-GUTTER = r"(?i)gutter|line-?n(?:o|um)|\blnt?\b|blob-num"
+GUTTER = r"(?i)gutter|line-?n(?:o|um)|\blnt?\b|blob-num|user-select: ?none"
 MAX_PLAIN_CELL = 600  # without header cells, a table with a longer cell is taken for layout
 
 
@@ -1650,9 +1749,9 @@ def plain_text(items: Iterable[Item]) -> str:
 
 def is_gutter(node: Node) -> bool:
     """Whether an element of a code listing holds only its line numbers."""
-    return bool(
-        pattern(GUTTER).search(node.source) and node.tag != "code" and pattern(r"[\s\d]*").fullmatch(node.text())
-    )
+    named = node.tag != "code" and pattern(GUTTER).search(node.source)
+    named = named and pattern(GUTTER).search(f"{node.get('class')} {node.get('style')}")  # not data-line-number
+    return bool(named and pattern(r"[\s\d]*").fullmatch(node.text()))
 
 
 def gather_code(node: Node, pieces: list[str]) -> None:
@@ -1692,8 +1791,10 @@ def holds_data(node: Node, rows: list[list[Node]]) -> bool:
     if len(rows) < 2 or max(map(len, rows)) < 2 or node.get("role") in ("presentation", "none"):
         return False
     headed = any(cell.tag == "th" for row in rows for cell in row)
-    if any(n.tag in ("table", "pre") or (n.tag in HEADINGS and not headed) for n in node.descendants()):
-        return False
+    for inner in node.descendants():
+        is_listing = inner.tag == "pre" and (not headed or "\n" in code_text(inner))
+        if is_listing or inner.tag == "table" or (inner.tag in HEADINGS and not headed):
+            return False
     texts = [cell.text() for row in rows for cell in row] + [n.text() for n in node.elements() if n.tag == "caption"]
     if len("".join(node.text().split())) > len("".join("".join(texts).split())):  # a grid would lose text outside cells
         return False
@@ -1814,15 +1915,20 @@ CUES = {
     "listing": "listing grid results products posts",
     "body": "content body entry prose markdown rich richtext",
     "details": "description details features specs overview faq faqs accordion",
-    "callout": "admonition callout note warning caution tip footnote tabpanel",
+    "callout": "admonition callout note warning caution tip footnote footnotes tabpanel",
     "quote": "blockquote",
     "figure": "figure",
 }
 CUE_OF = {word: cue for cue, words in CUES.items() for word in words.split()}
 NAMING_ATTRIBUTES = r"""\s(class|id|role|itemprop) ?= ?("[^"]*|'[^']*|\S*)"""
 TITLED_TAGS = table("section dt") | HEADINGS.keys()  # their ids are made from their text, which may be about anything
-FURNITURE = table("menu footer dialog consent")  # counts for little when the page as a whole is measured
+SECTION_CLASS = r"""class=["']?sect(?:ion|\d)(?:["']| id)"""
+STREAMED = r"""\bid=["']?S:"""  # React sends late content after the footer, and moves it into place by script
+FURNITURE = table("menu footer dialog consent")
+ASIDE = FURNITURE | {"comment"}  # counts for little when the page as a whole is measured
 CLUTTER = FURNITURE | table("sidebar comment related promo slider form hidden review")  # is never kept by a mere rule
+HARMLESS_AMID = table("body footer hidden")  # between paragraphs: a card's last line, a table for wide screens
+NUMBERED_CAPTION = r"\w{1,12}\.? ?\d{1,3}(?:[.:–-]|$)|[图表] ?\d"  # "Figure 3: ...", which the text refers to
 PLUG_HEADING = (
     r"related|also|more (?:from|like|art|stor|post)|similar|recommend|popular|recent|latest|trending|review|comment"
     r"|newsletter|subscribe|share|about the author|testimonial|read next|ähnlich|mehr zum|kommentar|相关|推荐|评论|热门"
@@ -1832,6 +1938,7 @@ PLUG_WORDS = (
     r"|click here|follow us|share|contact us|advertis|©|datenschutz|weiterlesen|版权|责任编辑|分享|登录"
 )
 THREAD_URL = r"(?i)forum|bbs|community\.|/threads?/|showthread|viewtopic|/questions/\d|discuss|/comments/|/issues/\d"
+PRICE = r"(?i)[$€£¥￥₹] ?\d|\d ?(?:[€£元]|eur|usd|chf)|\b(?:in|out of) stock|sold out|auf lager|ausverkauft|[有缺]货"
 STOPS = tuple('.!?。！？”"')
 AUTHOR = r"""(?i)author|user-?_?name|creator|["' ]user["' ]"""
 LITTLE_TEXT = 400  # characters; with no more than this, look further, and suspect a shell or a wall
@@ -1876,13 +1983,14 @@ def weight_table() -> dict[str, tuple[float, float]]:
 def cues_of(node: Node) -> tuple[frozenset[str], str]:
     """An element's cues, and its kind: its tag with its first class, less any number."""
     names, kind = [node.tag], node.tag
+    is_titled = node.tag in TITLED_TAGS or pattern(SECTION_CLASS).search(node.source)
     for name, value in pattern(NAMING_ATTRIBUTES).findall(node.source):
         if name == "class":
             kind += value.partition(" ")[0].rstrip("0123456789\"'")
-        if name != "id" or node.tag not in TITLED_TAGS:
+        if name != "id" or not is_titled:
             names += pattern(r"[A-Z]?[a-z]{2,}").findall(value)
     cues = frozenset(filter(None, map(CUE_OF.get, map(str.lower, names))))
-    return cues - {"sidebar", "hidden"} if "callout" in cues else cues, kind
+    return cues - {"sidebar", "hidden", "footer"} if "callout" in cues else cues, kind
 
 
 def headline_of(blocks: Sequence[Block], title: str) -> int:
@@ -1893,9 +2001,8 @@ def headline_of(blocks: Sequence[Block], title: str) -> int:
         if tag in ("h1", "h2") or (quoted and not block.linked):
             words = set(block.text.lower().split())
             shared = len(block.text) / len(title) if quoted else len(words & wanted) / len(words | wanted)
-            if (
-                score := shared + 0.3 if tag == "h1" else shared if tag == "h2" else min(0.295, shared - 0.1)
-            ) > likeness:
+            score = {"h1": shared + 0.3, "h2": shared}.get(tag, min(0.295, shared - 0.1))
+            if score > likeness:
                 best, likeness = number, score
     return best
 
@@ -1910,17 +2017,18 @@ class Survey:
 
     def __init__(self, layout: Layout, document: Document, title: str, url: str) -> None:
         self.blocks = blocks = layout.blocks
-        self.sizes = [len(block.text) + 2 * cjk_count(block.text) for block in blocks]
+        self.sizes = [heft(block.text) for block in blocks]
         self.links = [block.linked / len(block.text) for block in blocks]
         self.headline = headline_of(blocks, title)
         self.boxes = [box for box in layout.boxes if box.end > box.first]
         self.places = self.place_boxes()
         self.cues, self.paths, self.holders = zip(*[self.places[block.box] for block in blocks])
         prose = [max(0, size * (1 - 0.8 * link) - PROSE_FROM) for size, link in zip(self.sizes, self.links)]
-        self.is_thread = self.looks_like_thread(prose, document, url)
+        types = [str(record.get("@type")) for record in document.records]
+        self.is_thread = self.looks_like_thread(prose, " ".join(types), document, url)
         if self.is_thread:  # there, comments are the content
             self.cues = tuple(cues - {"comment"} for cues in self.cues)
-        counted = [1 if FURNITURE.isdisjoint(cues) and "comment" not in cues else 0.1 for cues in self.cues]
+        counted = [1 if ASIDE.isdisjoint(cues) else 0.1 for cues in self.cues]
         # Running totals: the amount in any range of blocks is one subtraction.
         self.text = [0, *accumulate(map(mul, self.sizes, counted))]
         self.linked = [0, *accumulate(map(mul, map(mul, self.sizes, self.links), counted))]
@@ -1931,9 +2039,8 @@ class Survey:
             self.groups.setdefault(path, []).append(number)
         self.lead = max(self.groups.values(), key=lambda group: self.amount(self.prose, group))
         self.topic = list(dict.fromkeys(pattern(r"[\u3040-\u9fff]{2}|\w{4,}").findall(title.lower())))[:10]
-        self.is_product = "product" in document.meta("og:type") or any(
-            r.get("@type") == "Product" for r in document.records
-        )
+        self.plugs = set(self.under_plugs())
+        self.is_product = "product" in document.meta("og:type") or "Product" in types
 
     def place_boxes(self) -> dict[Box | None, Place]:
         totals = [0, *accumulate(self.sizes)]
@@ -1960,15 +2067,13 @@ class Survey:
             return False
         return share > (0.85 if self.headline >= 0 else 0.5)
 
-    def looks_like_thread(self, prose: Sequence[float], document: Document, url: str) -> bool:
-        types = " ".join(str(record.get("@type")) for record in document.records)
+    def looks_like_thread(self, prose: Sequence[float], types: str, document: Document, url: str) -> bool:
         if pattern("Discussion|QAPage").search(types) or pattern(THREAD_URL).search(url):
             return True
-        besides = sum(
-            amount for amount, cues in zip(prose, self.cues) if "comment" not in cues and FURNITURE.isdisjoint(cues)
-        )
+        besides = sum(compress(prose, map(ASIDE.isdisjoint, self.cues)))
         is_article = pattern("Article|Posting|Product").search(types) or document.meta("article:published_time")
-        return besides < 1500 and not is_article and any("comment" in cues for cues in self.cues)
+        asks = self.headline >= 0 and self.blocks[self.headline].text.endswith(("?", "？"))
+        return (besides < 1500 or asks) and not is_article and any("comment" in cues for cues in self.cues)
 
     @staticmethod
     def amount(totals: Sequence[float], numbers: Iterable[int]) -> float:
@@ -1976,18 +2081,15 @@ class Survey:
 
     def core(self, prose: float, around: int = -1) -> range:
         """The blocks of the smallest box that holds this much prose, and the block `around` if one is named."""
-        totals = self.prose
-        boxes = (box for box in reversed(self.boxes) if totals[box.end] - totals[box.first] >= prose)
-        box = next(
-            (b for b in boxes if b.end - b.first > 1 and (around < 0 or b.first <= around < b.end)), self.boxes[0]
-        )
-        return range(box.first, box.end)
+        for box in reversed(self.boxes):
+            if self.prose[box.end] - self.prose[box.first] >= prose and box.end - box.first > 1:
+                if around < 0 or box.first <= around < box.end:
+                    return range(box.first, box.end)
+        return range(len(self.blocks))
 
     def page_features(self) -> Features:
-        prose_share, lead_share = (
-            self.prose[-1] / self.text[-1],
-            self.amount(self.prose, self.lead) / (self.prose[-1] + 1),
-        )
+        prose_share = self.prose[-1] / self.text[-1]
+        lead_share = self.amount(self.prose, self.lead) / (self.prose[-1] + 1)
         kinds = {"thread": self.is_thread, "product": self.is_product, "no_headline": self.headline < 0}
         return {"any": 1, "page_prose": prose_share, "page_lead": lead_share, **kinds}
 
@@ -2023,14 +2125,11 @@ class Survey:
             "with_headline": self.core(min(1000, 0.3 * total), self.headline) if self.headline >= 0 else (),
             "before_headline": range(self.headline),
             "after_lead": range(self.lead[-1] + 1, count),
-            "under_plug": set(self.under_plugs()),
+            "under_plug": self.plugs,
         }
         for tag in ("main", "article"):
-            marked = [
-                box
-                for box in self.boxes
-                if box.node.tag == tag or (tag in box.node.source and box.node.get("role") == tag)
-            ]
+            named = (box for box in self.boxes if box.node.tag == tag or tag in box.node.source)
+            marked = [box for box in named if tag in (box.node.tag, box.node.get("role"))]
             if box := max(marked, key=lambda box: self.text[box.end] - self.text[box.first], default=None):
                 if self.text[box.end] - self.text[box.first] > 0.25 * self.text[-1]:
                     regions["outside_" + tag] = [*range(box.first), *range(box.end, count)]
@@ -2043,12 +2142,8 @@ class Survey:
             rank = HEADINGS.get(block.box.node.tag)
             if rank and (number >= end or rank <= level):
                 holder = self.holders[number]
-                is_plug = (
-                    len(block.text) < 50
-                    and number != self.headline
-                    and pattern(PLUG_HEADING).search(block.text.lower())
-                )
-                end, level = holder.end if holder and is_plug else 0, rank
+                is_plug = len(block.text) < 50 and pattern(PLUG_HEADING).search(block.text.lower())
+                end, level = holder.end if holder and is_plug and number != self.headline else 0, rank
             if number < end:
                 yield number
 
@@ -2125,17 +2220,46 @@ def is_signpost(cues: frozenset[str], links: float) -> bool:
 def close_gaps(survey: Survey, kept: list[bool]) -> None:
     """A box that is nearly all kept is one running text. Its short, repeated or odd blocks belong to it too."""
     totals = [0, *accumulate(map(mul, survey.sizes, kept))]
-    box = next(box for box in reversed(survey.boxes) if totals[box.end] - totals[box.first] >= 0.8 * totals[-1])
-    inside, shared = range(box.first, box.end), survey.places[box][0]
-    running = totals[box.end] - totals[box.first] >= 0.8 * sum(survey.sizes[box.first : box.end])
-    for number in (number for number in inside if not kept[number]):
-        cues, tag = survey.cues[number] - shared, survey.blocks[number].box.node.tag
-        if tag == "pre" or "callout" in cues:
-            kept[number] = cues.isdisjoint(FURNITURE | {"comment", "related", "promo"})
+    for share in (0.99, 0.8):
+        box = next(box for box in reversed(survey.boxes) if totals[box.end] - totals[box.first] >= share * totals[-1])
+        if running := totals[box.end] - totals[box.first] >= 0.8 * sum(survey.sizes[box.first : box.end]):
+            break
+    for number in (number for number in range(box.first, box.end) if not kept[number]):
+        cues, block = survey.cues[number] - survey.places[box][0], survey.blocks[number]
+        amid = totals[box.first] < totals[number] < totals[box.end]
+        if block.box.node.tag == "pre" or "callout" in cues:
+            kept[number] = cues.isdisjoint(ASIDE | {"related", "promo"})
         elif running and cues.isdisjoint(CLUTTER | {"caption", "byline", "legal"}):
-            amid = totals[box.first] < totals[number] < totals[box.end]
             after_heading = number and kept[number - 1] and survey.blocks[number - 1].box.node.tag in HEADINGS
-            kept[number] = survey.links[number] < 0.9 or (tag != "div" and bool(amid or after_heading))
+            kept[number] = survey.links[number] < 0.9 or (block.box.node.tag != "div" and bool(amid or after_heading))
+        elif running and amid and survey.links[number] < 0.5:
+            is_legend = "caption" in cues and pattern(NUMBERED_CAPTION).match(block.text)
+            kept[number] = bool(is_legend) or cues <= HARMLESS_AMID
+
+
+def keep_link_lists(survey: Survey, kept: list[bool]) -> None:
+    """A list that follows the text, in the box of its headline, is part of it: downloads, references, chapters."""
+    totals, headline = [0, *accumulate(map(mul, survey.sizes, kept))], survey.headline
+    titled = (box for box in reversed(survey.boxes) if box.first <= headline < box.end < box.first + len(kept))
+    if not (box := next((box for box in titled if totals[box.end] - totals[box.first] >= 0.8 * totals[-1]), None)):
+        return
+    shared = survey.places[box][0] | {"body"}
+    for number in range(headline + 1, box.end):
+        if survey.blocks[number].box.node.tag == "li" and number not in survey.plugs and survey.cues[number] <= shared:
+            after_heading = survey.blocks[number - 1].box.node.tag in HEADINGS
+            kept[number] |= kept[number - 1] or (after_heading and kept[number - 2])
+
+
+def keep_essentials(survey: Survey, kept: list[bool]) -> None:
+    """What scores low for its brevity or its place, yet may be the answer: a price, code, a warning, late content."""
+    streamed = [box for box in survey.boxes if "S:" in box.node.source and pattern(STREAMED).search(box.node.source)]
+    late = {number for box in streamed for number in range(box.first, box.end)}
+    for number in (number for number in range(survey.headline + 1, len(kept)) if not kept[number]):
+        block, cues = survey.blocks[number], survey.cues[number]
+        if cues.isdisjoint(CLUTTER):
+            kept[number] = "callout" in cues or block.box.node.tag == "pre" or (number in late and not block.linked)
+        if 0 <= survey.headline > number - 12 and len(block.text) < 80 and not block.linked:
+            kept[number] |= cues.isdisjoint(ASIDE | {"related"}) and bool(pattern(PRICE).search(block.text))
 
 
 def keep_labels(survey: Survey, kept: list[bool]) -> None:
@@ -2145,9 +2269,8 @@ def keep_labels(survey: Survey, kept: list[bool]) -> None:
         if kept[number] or not FURNITURE.isdisjoint(cues):
             continue
         if block.box.node.tag in HEADINGS or block.box.node.tag in ("dt", "summary", "caption"):
-            kept[number] = number == survey.headline or (
-                kept[number + 1 : number + 2] == [True] and CLUTTER.isdisjoint(cues)
-            )
+            leads_kept_text = any(kept[number + 1 : number + 2]) and CLUTTER.isdisjoint(cues)
+            kept[number] = leads_kept_text or number == survey.headline
         if survey.is_thread and len(block.text) < 80 and any(kept[max(0, number - 3) : number + 12]):
             sources = [node.source for node in (block.box.node, *block.items) if isinstance(node, Node)]
             kept[number] |= bool(pattern(AUTHOR).search(" ".join(sources)))
@@ -2160,6 +2283,8 @@ def main_content(layout: Layout, document: Document, title: str, url: str) -> li
     survey = Survey(layout, document, title, url)
     kept = [keep and not sign for keep, sign in zip(by_score(survey), map(is_signpost, survey.cues, survey.links))]
     close_gaps(survey, kept)
+    keep_link_lists(survey, kept)
+    keep_essentials(survey, kept)
     if sum(map(mul, survey.sizes, kept)) < LITTLE_TEXT:
         kept = [keep or CLUTTER.isdisjoint(cues) for keep, cues in zip(kept, survey.cues)]
     keep_labels(survey, kept)
@@ -2174,6 +2299,7 @@ def main_content(layout: Layout, document: Document, title: str, url: str) -> li
 # ======================================================================================================================
 
 MAX_MARGIN = 40  # deeper lists and quotes are indented no further
+LISTS = ("ul", "ol")
 EMPHASIS = {"b": "b", "strong": "b", "i": "i", "em": "i"}
 CODE_TAGS = table("code kbd samp tt pre")
 LANGUAGE = r"(?:^|\s)(?:language-|lang-|highlight-(?:source-|text-)?|brush:\s*|sourceCode\s+(?=[a-z]))([\w+#-]+)"
@@ -2195,11 +2321,11 @@ def list_label(number: int, style: str) -> str:
 
 def list_markers(node: Node) -> dict[Node, str]:
     items = [child for child in node.elements() if child.tag == "li"]
-    step, markers = -1 if node.has("reversed") else 1, {}
+    step, style, markers = -1 if node.has("reversed") else 1, node.get("type"), {}
     number = node.number("start", len(items) if step < 0 else 1)
     for item in items:
         number = item.number("value", number)
-        markers[item] = list_label(number, node.get("type")) + ". "
+        markers[item] = list_label(number, style) + ". "
         number += step
     return markers
 
@@ -2252,6 +2378,8 @@ class TextWriter:
         for box in reversed(new):
             node = box.node
             self.note_anchor(node)
+            if node.tag in LISTS and box.parent and box.parent.node.tag in LISTS and len(margin) < MAX_MARGIN:
+                first, margin = first + "   ", margin + "   "  # a list that was put beside its item, not in it
             if node.tag == "ol":
                 self.markers.update(list_markers(node))
             elif node.tag == "li" and len(margin) < MAX_MARGIN:
@@ -2263,17 +2391,16 @@ class TextWriter:
         return first, is_item
 
     def note_anchor(self, node: Node) -> None:
-        if "id=" in node.source or "name=" in node.source:
+        if "id=" in (source := node.source.lower()) or "name=" in source:
             self.names += filter(None, (node.get("id"), node.get("name")))
 
     def body(self, block: Block) -> str:
-        if block.box.node.tag in ("pre", "code"):
-            for node in block.box.node.descendants():
-                self.note_anchor(node)
-            return self.code(block)
+        if not block.grid and block.box.node.tag not in ("pre", "code"):
+            return self.prose(block)
+        self.note_anchors(block.box.node.children)
         if block.grid:
             return self.table([[self.inline([cell]) if cell else "" for cell in row] for row in block.grid])
-        return self.prose(block)
+        return self.code(block)
 
     def code(self, block: Block) -> str:
         return block.text
@@ -2286,7 +2413,6 @@ class TextWriter:
         return block.text
 
     def inline(self, items: list[Item]) -> str:
-        self.note_anchors(items)
         return plain_text(items)
 
     def note_anchors(self, items: list[Item]) -> None:
@@ -2331,6 +2457,7 @@ class MarkdownWriter(TextWriter):
         self.open: set[str] = set()  # Markdown cannot nest bold in bold, or a link in a link
         self.just_opened, self.last_closed = False, ("", 0)
         self.links: dict[str, str] = {}
+        self.link_room = 2 * MAX_DOWNLOAD  # a long <base> could else blow a small page up
         self.last_card: Node | None = None
 
     def code(self, block: Block) -> str:
@@ -2345,7 +2472,7 @@ class MarkdownWriter(TextWriter):
     def prose(self, block: Block) -> str:
         items, tag, card = block.items, block.box.node.tag, block.box.link
         if card and block.text and (tag in HEADINGS or card is not self.last_card):  # a link around whole blocks
-            items, self.last_card = [Node("a", card.source).holding(items)], card
+            items, self.last_card = [Node("a", card.source[:MAX_URL]).holding(items)], card
         if tag in HEADINGS and block.text:
             self.converter.handle_tag(tag, {}, True)
             return self.inline(items).replace("\n", " ")
@@ -2407,8 +2534,11 @@ class MarkdownWriter(TextWriter):
             self.feed(node.children)
             return
         self.say(" " if text[0].isspace() else "")
-        if name != "a" and not self.converter.space and self.last_closed == (name, len(self.converter.outtextlist)):
-            self.converter.outtextlist.pop()  # **a****b** would not read as bold
+        written, touches = self.converter.outtextlist, not self.converter.space
+        if name == "a" and touches and written and written[-1].endswith("!"):  # that would make it an image
+            written[-1] = written[-1][:-1] + r"\!"
+        if name != "a" and touches and self.last_closed == (name, len(written)):
+            written.pop()  # **a****b** would not read as bold
         else:
             self.tag(name, {"href": target}, True)
         self.open.add(name)
@@ -2447,6 +2577,9 @@ class MarkdownWriter(TextWriter):
             usable = len(url) <= MAX_URL and not pattern(r"(?i)(?:javascript|vbscript|data|blob):|//\[").match(url)
             unsafe = pattern(r"[\s()<>\\]|(?<!//)\[|\](?![:/])")
             self.links[reference] = unsafe.sub(lambda found: quote(found[0]), url) if usable else ""
+        self.link_room -= len(self.links[reference])
+        if self.link_room < 0:
+            raise too_large()
         return self.links[reference]
 
 
@@ -2477,9 +2610,15 @@ OBSTACLES = {
 }
 CHALLENGE = (
     r"(?i)cf[-_]chl|just a moment|attention required|checking your browser|are (?:you )?(?:a )?(?:human|robot)"
-    r"|captcha-delivery|px-captcha|_Incapsula_|awswaf|anubis_challenge|unusual traffic"
+    r"|captcha-delivery|px-captcha|_Incapsula_|awswaf|anubis_challenge|unusual traffic|not a robot"
 )
-EMPTY_APP = r"""(?i)(?:\bid=["']?(?:app|root|__next|__nuxt|main-app)\b|<app-root)[^<>]{0,200}>\s*</"""
+EMPTY_APP = (
+    r"""(?i)(?:\bid=["']?(?:_*(?:app|root|next|nuxt|gatsby)|main-app|swagger-ui)\b|<app-root)[^<>]{0,200}>"""
+    r"\s*(?:<\w[^<>]{0,200}>\s*){0,5}</"  # perhaps with a spinner in it
+)
+WAITING = r"(?i)(?:loading|please wait|wird geladen|lädt|(?:正在)?加载中?)?\W*"
+SIGN_IN = r"(?i)sign.?in|log.?[io]n|passwor|anmeld|登录|密码"
+FEW_WORDS = 120  # characters: a site's name and a slogan, but no answer
 ASKS_FOR_SCRIPTS = (
     r"(?i)(?:enable|require|without|turn on|aktivier|启用).{0,30}javascript|javascript.{0,30}(?:abled|aktiv)"
 )
@@ -2493,16 +2632,20 @@ WEB_ENCODINGS = {
     "cp874": "tis-620 iso8859-11 windows-874",
     "cp932": "shift_jis sjis windows-31j",
     "cp949": "euc_kr windows-949 ks_c_5601-1989",
+    "euc_jis_2004": "euc_jp",
     "gb18030": "gb2312 gbk",
     "big5hkscs": "big5 cn-big5",
     "iso8859-8": "iso-8859-8-i",
     "utf-8": "unicode-1-1-utf-8",
 }
 TEXT_CODECS = r"utf-(?:8|16)|iso|cp|koi8|mac|euc|gb|big5"  # not Python's own, such as rot13 or unicode_escape
-DECLARED_CHARSET = r"""(?i)<meta\s[^<>]*?charset\s*=\s*["']?\s*([\w.:-]+)|^\s*<\?xml[^<>]*?encoding=["']([\w.:-]+)"""
+DECLARED_CHARSET = (
+    r"""(?i)<meta\s(?!\s*(?:name|property)=)[^<>]*?charset\s*=["'\s]*([\w.:-]+)"""
+    r"""|^\s*<\?xml[^<>]*?encoding=["']([\w.:-]+)"""
+)
 
 SIGNATURES = {
-    "application/pdf": r"\s{0,99}%PDF-",
+    "application/pdf": r"(?:\xef\xbb\xbf)?\s{0,99}%PDF-",
     "image/png": r"\x89PNG\r\n",
     "image/jpeg": r"\xff\xd8\xff",
     "image/gif": r"GIF8[79]a",
@@ -2510,8 +2653,10 @@ SIGNATURES = {
     "application/zip": r"PK\x03\x04",
     "application/gzip": r"\x1f\x8b",
 }
-HTML_START = r"(?i)\s*(?:<\?xml[^>]*>\s*|<!--[^>]*>\s*)*<(?:!doctype html|html|head|body)[\s>]"
-ANY_TAG_START = r"(?i)\s*<(?:title|meta|script|style|div|p|h1|table|form|main|article|a|b|br)[\s>]"
+HTML_START = r"(?i)\s*(?:<\?xml[^>]*>\s*|<!--[^>]*>\s*)*<(?:!doctype html|html)[\s>]"
+ANY_TAG_START = r"(?i)\s*<(?:head|body|title|meta|script|style|div|p|h1|table|form|main|article|a|b|br)[\s>]"
+FEED_START = r"\s*(?:<\?[^>]*>\s*)*<(?:rss|feed|urlset|sitemapindex)[\s>]"
+MARKDOWN_NAMES = (".md", ".markdown", ".mdx", "llms.txt")
 HTML_TYPES = table("text/html application/xhtml+xml")
 IMAGE_TYPES = table("image/png image/jpeg image/gif image/webp")
 
@@ -2533,7 +2678,7 @@ def declared_codec(body: bytes, content_type: str) -> str:
     header = pattern(r"""(?i)charset\s*=\s*["']?([\w.:-]+)""").search(content_type)
     if header and codec_for(header[1]):
         return codec_for(header[1])
-    head = pattern(r"(?s)<!--.*?(?:-->|\Z)").sub("", body[:CHUNK].decode("latin-1"))
+    head = pattern(r"(?s)<!--.*?(?:-->|\Z)|<script.*?(?:</script|\Z)").sub("", body[:CHUNK].decode("latin-1"))
     inner = pattern(DECLARED_CHARSET).search(head) if head.lstrip().startswith("<") or "html" in content_type else None
     codec = codec_for(inner[1] or inner[2]) if inner else ""
     return "utf-8" if codec.startswith("utf-16") else codec  # we could read the label, so the page is not UTF-16
@@ -2547,27 +2692,40 @@ def decode(body: bytes, content_type: str = "") -> str:
     return body.decode(codec, "replace")
 
 
+def is_text(media: str) -> bool:
+    return bool(pattern(r"^text/|json|xml|script|yaml|toml").search(media))
+
+
+def is_markdown(url: str, media: str) -> bool:
+    return "markdown" in media or urlsplit(url).path.lower().endswith(MARKDOWN_NAMES)
+
+
 def media_type(response: Response) -> str:
     """What the content is, by its first bytes as well as by its label."""
-    content_type = response.headers.get("content-type", "")
-    label, head = content_type.partition(";")[0].strip().lower(), response.body[:2048].decode("latin-1")
+    content_type, opening = response.headers.get("content-type", ""), response.body[:2048]
+    label = content_type.partition(";")[0].strip().lower()
     for name, signature in SIGNATURES.items():
-        if pattern(signature).match(head):
+        if pattern(signature).match(opening.decode("latin-1")):
             return name
-    head = response.body[:2048].decode(declared_codec(response.body[:2048], content_type) or "latin-1", "replace")
-    is_text_label = label.startswith("text/") or pattern(r"json|xml|script|yaml|toml").search(label)
+    head = opening.decode(declared_codec(opening, content_type) or "latin-1", "replace")
     if len(pattern(r"[\x00-\x08\x0e-\x1a]").findall(head)) > len(head) // 50 + 1:
-        return "application/octet-stream" if is_text_label or not label or label in SIGNATURES else label
+        return "application/octet-stream" if is_text(label) or not label or label in SIGNATURES else label
     if label in HTML_TYPES:
-        is_json = head.lstrip()[:1] in ("{", "[") and parse_json(response.body) is not None
-        return "application/json" if is_json else "text/html"
-    if pattern(HTML_START).match(head) and label != "text/markdown" and not label.startswith("text/x-"):
-        return "text/plain" if label == "text/plain" and "x-content-type-options" in response.headers else "text/html"
-    return label if is_text_label else "text/html" if pattern(ANY_TAG_START).match(head) else "text/plain"
+        return behind_html_label(response.body, head)
+    is_source = label.startswith("text/x-") or (label == "text/plain" and "x-content-type-options" in response.headers)
+    if not is_source and not is_markdown(response.url, label):
+        if pattern(HTML_START).match(head) or (not is_text(label) and pattern(ANY_TAG_START).match(head)):
+            return "text/html"
+    return label if is_text(label) else "text/plain"
 
 
-def is_text(media: str) -> bool:
-    return media.startswith("text/") or bool(pattern(r"(?:json|xml|script|yaml|toml)$").search(media))
+def behind_html_label(body: bytes, head: str) -> str:
+    """Many servers call everything HTML."""
+    if head.lstrip()[:1] in ("{", "[") and parse_json(body) is not None:
+        return "application/json"
+    if pattern(FEED_START).match(head):
+        return "application/xml"
+    return "text/plain" if b"<" not in body and "\n" in head.strip() else "text/html"
 
 
 def title_of(document: Document, layout: Layout) -> str:
@@ -2580,12 +2738,10 @@ def date_of(document: Document) -> str:
     """The day of publication, where the page states it. A lone <time> counts; one of many may be anything's."""
     times = document.found["time"]
     marked = [node for node in times if len(times) == 1 or pattern(r"(?i)pub(?:lish|date)").search(node.source)]
-    stated = (
-        document.meta(*DATE_METAS.split()),
-        document.record("datePublished"),
-        *(n.get("datetime") for n in marked),
-    )
-    return next(filter(None, map(parse_day, stated)), "")
+    stated = [document.meta(*DATE_METAS.split()), document.record("datePublished")]
+    stated += [node.get("datetime") for node in marked]
+    latest = (date.today() + timedelta(days=1)).isoformat()  # a later one is an event's
+    return next((day for day in map(parse_day, stated) if "" < day <= latest), "")
 
 
 def obstacle_in(document: Document, html: str, words: str) -> str:
@@ -2594,14 +2750,13 @@ def obstacle_in(document: Document, html: str, words: str) -> str:
     evidence = html if not words else " ".join([words, *(node.text() for node in document.found["title"])])
     if (scripted or document.found["input"]) and len(html) < 4 * CHUNK and pattern(CHALLENGE).search(evidence):
         return "challenge"
+    is_bare = heft(words) < FEW_WORDS
     if any(node.get("type").lower() == "password" for node in document.found["input"]):
-        return "login"
-    waiting = pattern(r"(?i)(?:loading|please wait)?\W*").fullmatch(words)
-    return (
-        "javascript"
-        if scripted and (waiting or pattern(EMPTY_APP).search(html) or pattern(ASKS_FOR_SCRIPTS).search(words))
-        else ""
-    )
+        if is_bare or pattern(SIGN_IN).search(evidence):
+            return "login"
+    says_so = pattern(WAITING).fullmatch(words) or pattern(ASKS_FOR_SCRIPTS).search(words)
+    is_shell = says_so or (is_bare and pattern(EMPTY_APP).search(html))
+    return "javascript" if scripted and is_shell else ""
 
 
 def embedded_articles(document: Document) -> str:
@@ -2653,8 +2808,7 @@ def read_html(html: str, url: str, view: View, deadline: Deadline) -> Page:
     if any(node.text().strip() for node in document.found[":hidden"]):
         notes.append("Text that is hidden from readers was left out.")
     page = page._replace(content=content, notes=tuple(notes), headings=tuple(writer.headings), anchors=writer.anchors)
-    is_sparse = len(words) < LITTLE_TEXT and len(words) + 2 * cjk_count(words) < LITTLE_TEXT
-    return sparse_page(page, document, html, words) if is_sparse else page
+    return sparse_page(page, document, html, words) if heft(words[:LITTLE_TEXT]) < LITTLE_TEXT else page
 
 
 def markdown_headings(text: str) -> Iterator[Heading]:
@@ -2670,10 +2824,13 @@ def markdown_headings(text: str) -> Iterator[Heading]:
 
 def read_text(text: str, url: str, media: str) -> Page:
     """Text passes through as it is. Markdown also gets an outline, with the anchors that GitHub would give it."""
-    if "markdown" not in media and not urlsplit(url).path.lower().endswith((".md", ".markdown", ".mdx", "llms.txt")):
+    if not is_markdown(url, media):
         return Page(url, "", text, media_type=media)
-    headings = tuple(markdown_headings(text))
-    anchors = {pattern(r"[^\w -]").sub("", h.text.lower()).replace(" ", "-"): h.start for h in reversed(headings)}
+    headings, anchors, uses = tuple(markdown_headings(text)), {}, Counter[str]()
+    for heading in headings:
+        name = pattern(r"[^\w -]").sub("", heading.text.lower()).replace(" ", "-")
+        anchors[f"{name}-{uses[name]}" if uses[name] else name] = heading.start
+        uses[name] += 1
     title = next((heading.text for heading in headings if heading.level == 1), "")
     return Page(url, title, text, media_type=media, headings=headings, anchors=anchors)
 
@@ -2743,7 +2900,7 @@ def read_response(response: Response, view: View, deadline: Deadline) -> Page:
     text = decode(response.body, response.headers.get("content-type", ""))
     if media == "text/html":
         return read_html(text, response.url, view, deadline)
-    return read_text(pattern(r"[\U000e0000-\U000e007f]+").sub("", text), response.url, media)
+    return read_text(pattern(r"[\U000e0000-\U000e01ef]+").sub("", text), response.url, media)
 
 
 def checked_view(format: str, full_page: bool) -> View:
@@ -2783,11 +2940,11 @@ def refresh_target(response: Response) -> str:
         return ""
     head = decode(response.body, response.headers.get("content-type", ""))[:CHUNK]
     document = Document(head, Deadline())
-    found = pattern(r"""(?i)\s*(\d{1,9})[\d.]*\s*[;,]\s*(?:url\s*=\s*)?["']?([^"']+)""").match(document.meta("refresh"))
+    found = pattern(r"(?i)\s*(\d{1,9})[\d.]*\s*[;,]\s*(?:url\s*=\s*)?(.+)").match(document.meta("refresh"))
     is_notice = len(response.body) <= CHUNK and len(plain_text([document.root])) < LITTLE_TEXT
     if not found or int(found[1]) > (10 if is_notice else -1 if "<noscript" in head.lower() else 0):
         return ""
-    target = join_url(document.base(response.url), found[2])
+    target = join_url(document.base(response.url), found[2].strip("\"' "))
     return "" if without_fragment(target) == without_fragment(response.url) else target
 
 
@@ -2943,7 +3100,7 @@ def shortened(text: str, budget: int) -> str:
     return text if end >= len(text) else text[:end].rstrip() + " …"
 
 
-def split_passages(page: Page) -> list[Span]:
+def split_passages(page: Page, size: int = PASSAGE) -> list[Span]:
     """Passages start at headings, and long sections are cut between blocks. Headings in a row stay together."""
     text, starts = page.content, [0]
     for previous, heading in zip((None, *page.headings), page.headings):
@@ -2952,7 +3109,7 @@ def split_passages(page: Page) -> list[Span]:
     spans = []
     for start, stop in zip(starts, [*starts[1:], len(text)]):
         while start < stop:
-            end = stop if stop - start <= PASSAGE * 3 // 2 else boundary(text, start, start + PASSAGE)
+            end = stop if stop - start <= size * 3 // 2 else boundary(text, start, start + size)
             spans.append((start, end))
             start = end
     return spans
@@ -2969,13 +3126,13 @@ def needle(term: str) -> str:
     """What a term looks like in a word line. A long word may end differently there, which stands in for stemming."""
     if " " in term or len(term) < 4:
         return f" {term} "
-    return " " + pattern(r"(?<=\w{4})(?:ing|ed|es|ies|[sey])$").sub("", term)
+    return " " + pattern(r"(?<=\w{4})(?:ing|ed|es|ies|[ey])$|(?<!s)s$").sub("", term)
 
 
 def relevance(lines: Sequence[str], terms: Sequence[str]) -> list[float]:
     """BM25 for each word line."""
     scores = [0.0] * len(lines)
-    for sought in map(needle, terms):
+    for sought in [*map(needle, terms), *(f" {term}s " for term in terms if len(term) == 3)]:
         holders = [number for number, line in enumerate(lines) if sought in line]
         rarity = math.log(1 + (len(lines) - len(holders) + 0.5) / (len(holders) + 0.5))
         for number in holders:
@@ -3015,7 +3172,10 @@ def section_at(page: Page, start: int) -> str:
     for heading in reversed(page.headings[: bisect_right(page.headings, (start, TERM + 1))]):
         if not path or heading.level < path[-1].level:
             path.append(heading)
-    return " > ".join(one_line(heading.text, 60) for heading in reversed(path[:3]))
+    labels, text = [one_line(heading.text, 60) for heading in reversed(path[:3])], page.content
+    if text.startswith("| ", start) and 0 <= (rule := text.rfind("\n| --- |", 0, start)) > text.rfind("\n\n", 0, start):
+        labels.append(one_line(text[text.rfind("\n", 0, rule) + 1 : rule], 100))  # rows need their column names
+    return " > ".join(labels)
 
 
 def choose_passages(page: Page, ranked: Sequence[Span], budget: int, overhead: int) -> list[Passage]:
@@ -3035,7 +3195,7 @@ def choose_passages(page: Page, ranked: Sequence[Span], budget: int, overhead: i
 
 def passages(page: Page, query: str, max_length: int = 4000) -> list[Passage]:
     """The passages of a page that best answer a query, in page order. None if no word of the query is there."""
-    spans = split_passages(page)
+    spans = split_passages(page, max(50, min(PASSAGE, max_length // 4)))  # so that none is cut before its match
     lines = [word_line(page.content[start:end]) for start, end in spans]
     ranked = rank_passages(page, query, spans, lines)
     following = [span for span in spans if ranked and span[0] == ranked[0][1]]  # an answer often runs on
@@ -3063,7 +3223,8 @@ class Query(NamedTuple):
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     recency: str = "any"
-    extras: tuple[tuple[str, object], ...] = ()  # further fields for DeepSeek's own tool
+    field: str = "summary"  # for DeepSeek: which of a hit's texts is wanted,
+    extras: tuple[tuple[str, str], ...] = ()  # and further fields of the request
 
     def since(self) -> str:
         days = RECENCY_DAYS[self.recency]
@@ -3199,12 +3360,8 @@ def hits_at(data: Any, path: str, snippet: str, day: str, title: str = "title", 
 
 
 def mcp_request(url: str, headers: Mapping[str, str], tool: str, arguments: Json) -> Request:
-    body = {
-        "jsonrpc": "2.0",
-        "id": 1,
-        "method": "tools/call",
-        "params": {"name": tool, "arguments": present(arguments)},
-    }
+    params = {"name": tool, "arguments": present(arguments)}
+    body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
     return Request(url, {"Accept": "application/json, text/event-stream", **headers}, body)
 
 
@@ -3268,9 +3425,8 @@ def read_exa(response: Response, config: Config, query: Query) -> Results:
     if not fields and not records.startswith("No search results found"):
         raise broken("text in no layout that we know")
     hits = Results(map(hit_of, zip(fields[::4], fields[1::4], fields[3::4], fields[2::4])))
-    hits.notes = pattern(r"Note: (.*)").findall(preamble) + ["This endpoint cannot filter by recency."] * bool(
-        query.since()
-    )
+    hits.notes = pattern(r"Note: (.*)").findall(preamble)
+    hits.notes += ["This endpoint cannot filter by recency."] if query.since() else []
     return hits
 
 
@@ -3299,13 +3455,8 @@ def ask_deepseek(config: Config, query: Query, session: str) -> Request:
     if query.since() and "after:" not in query.text:
         operators.append(f"after:{query.since()}")
     words = pattern(DEEPSEEK_OPERATOR + "|[()]").sub(" ", query.text)  # with parentheses it finds nothing
-    body = {
-        "query": fit_query(words, operators, 128),
-        "count": query.limit,
-        "need_content": False,
-        **dict(query.extras),
-    }
-    return deepseek_request(config, "search", {name: value for name, value in body.items() if name != "prefer"})
+    body = {"query": fit_query(words, operators, 128), "count": query.limit, "need_content": query.field == "content"}
+    return deepseek_request(config, "search", body | dict(query.extras))
 
 
 def beijing_day(stamp: str) -> str:
@@ -3319,7 +3470,7 @@ def beijing_day(stamp: str) -> str:
 
 def read_deepseek(response: Response, config: Config, query: Query) -> Results:
     data = json_reply(response)
-    hits = hits_at(data, "results", f"{dict(query.extras).get('prefer', 'summary')}|summary|snippet", "date")
+    hits = hits_at(data, "results", query.field + "|summary|snippet", "date")
     scores = [dig(row, "rerank_score") for row in data["results"] if row != {}]
     numbers = [score if isinstance(score, (int, float)) and 0 <= score < 1e6 else None for score in scores]
     return Results(hit._replace(date=beijing_day(hit.date), score=score) for hit, score in zip(hits, numbers))
@@ -3334,9 +3485,8 @@ def ask_searxng(config: Config, query: Query, session: str) -> Request:
     # Unquoted, !name would pick an engine, !!g an outside site, :fr a language and <3 a timeout.
     words = pattern(r"(?<!\S)[!:<?]\S+").sub(r'"\g<0>"', query.text)
     recency = query.since() and query.recency
-    url = with_parameters(
-        searxng_endpoint(config), q=" ".join([words, *query.operators()]), format="json", time_range=recency
-    )
+    asked = " ".join([words, *query.operators()])
+    url = with_parameters(searxng_endpoint(config), q=asked, format="json", time_range=recency)
     return Request(url, {"Accept": "application/json, text/html;q=0.5", "Accept-Language": "en"})
 
 
@@ -3366,9 +3516,8 @@ def read_brave(response: Response, config: Config, query: Query) -> Results:
     if response.status == 422 and b"SUBSCRIPTION_TOKEN_INVALID" in response.body:
         raise WebSearchError("auth", "HTTP 422: the key is not valid", 422)
     if response.status == 429 and "retry-after" not in response.headers:  # each header holds: per second, per month
-        limits, left, resets = (
-            response.headers.get(f"x-ratelimit-{n}", "").split(",") for n in ("limit", "remaining", "reset")
-        )
+        names = ("x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset")
+        limits, left, resets = (response.headers.get(name, "").split(",") for name in names)
         month_spent = left[-1].strip() == "0" and limits[-1].strip() != "0"
         response = response._replace(headers={"retry-after": resets[-1 if month_spent else 0]})
     data = json_reply(response)
@@ -3506,9 +3655,7 @@ def named_provider(config: Config, entry: Any, place: int) -> tuple[str, Any]:
 def strip_markup(text: str) -> str:
     """Drop highlight tags, escaped ones too, and keep what merely looks like a tag, such as List<String>."""
     for _ in range(2):
-        text = pattern(HIGHLIGHTS).sub(
-            lambda tag: " " if tag[0].strip("</ >").lower() in ("br", "p", "div") else "", text
-        )
+        text = pattern(HIGHLIGHTS).sub("", pattern(r"(?i)<br ?/?>|</p>|</div>").sub(" ", text))
         text = pattern(r"&(?:#\w{1,8}|\w{1,32});").sub(lambda entity: unescape(entity[0]), text)
     return visible(well_formed(text)).strip()
 
@@ -3525,9 +3672,8 @@ def clean_hit(hit: SearchResult, provider: str, config: Config) -> SearchResult 
     url = pattern(r"\s").sub(lambda space: quote(space[0]), url)
     if len(url) > MAX_URL or not pattern(r"[a-zA-Z][\w+.-]*://.").match(join_url("", url) and join_url(url, url)):
         return None
-    title, snippet = (
-        config.redact(text if provider == "index" else strip_markup(text)) for text in (hit.title, hit.snippet)
-    )
+    cleaned = str if provider == "index" else strip_markup  # our own text has no highlights, but may have code
+    title, snippet = config.redact(cleaned(hit.title)), config.redact(cleaned(hit.snippet))
     return SearchResult(one_line(title, 200), url, snippet, parse_day(hit.date), provider, hit.score)
 
 
@@ -3607,18 +3753,14 @@ DATABASE_REMEDIES = {
 def check_format(db: sqlite3.Connection, path: str) -> None:
     (owner,), (version,) = db.execute("PRAGMA application_id").fetchone(), db.execute("PRAGMA user_version").fetchone()
     if owner != APPLICATION_ID:
-        raise WebSearchError(
-            "setup", f"{path} is not an index made by {NAME}, and was left as it is. Use another name."
-        )
+        raise WebSearchError("setup", f"{path} is no index of ours, and was left as it is. Use another name.")
     if version > INDEX_FORMAT:
         raise WebSearchError("setup", f"{path} has format {version}, from a newer {NAME}. Upgrade to use it.")
 
 
 def load_page(db: sqlite3.Connection, number: int) -> tuple[Page, list[Span]]:
-    columns = "url, title, content, date, media_type, layout"
-    *fields, media, layout = db.execute(
-        f"SELECT {columns} FROM pages JOIN copies USING (id) WHERE id = ?", [number]
-    ).fetchone()
+    sql = "SELECT url, title, content, date, media_type, layout FROM pages JOIN copies USING (id) WHERE id = ?"
+    *fields, media, layout = db.execute(sql, [number]).fetchone()
     if not isinstance(parsed := parse_json(layout), dict):
         raise need("sqlite3").DatabaseError("a page's layout is unreadable")
     headings = tuple(map(Heading._make, parsed["headings"]))
@@ -3681,16 +3823,14 @@ def rank_pages(db: sqlite3.Connection, query: Query) -> list[int]:
         return query.admits(url) and not "" < day < query.since()
 
     db.create_function("admitted", 2, admitted)
-    only = (
-        "AND +rowid IN (SELECT id FROM pages WHERE admitted(url, date))" if query.operators() or query.since() else ""
-    )
+    is_filtered = query.operators() or query.since()
+    only = "AND +rowid IN (SELECT id FROM pages WHERE admitted(url, date))" if is_filtered else ""
     terms, names = terms_of(query.text, with_parts=False), name_matches(db, query.text)
     words = word_matches(db, "words", terms, only) or word_matches(db, "words", terms_of(query.text, True), only)
     labels, scores = word_matches(db, "labels", terms, only), {}
     numbers = ",".join(map(str, {*words, *labels, *names}))
-    for number, url, day, size, links in db.execute(
-        f"SELECT id, url, date, size, link_share FROM pages WHERE id IN ({numbers})"
-    ):
+    rows = db.execute(f"SELECT id, url, date, size, link_share FROM pages WHERE id IN ({numbers})")
+    for number, url, day, size, links in rows:
         if not only or admitted(url, day):
             # A table of contents only mentions things, and BM25 alone is too hard on long reference pages.
             found = words.get(number, 0) * (1 - 0.9 * links) + labels.get(number, 0) / 2 + names.get(number, 0)
@@ -3853,9 +3993,8 @@ def fair_shares(sizes: Sequence[int], budget: int) -> list[int]:
 def call_function(function: Any, query: Query) -> Results:
     """A caller's own provider: function(query, count) gives SearchResults, or dicts with the same fields."""
     try:
-        rows = [
-            row._asdict() if isinstance(row, SearchResult) else dict(row) for row in function(query.text, query.limit)
-        ]
+        given = function(query.text, query.limit)
+        rows = [row._asdict() if isinstance(row, SearchResult) else dict(row) for row in given]
     except WebSearchError:
         raise
     except Exception as error:
@@ -4019,9 +4158,8 @@ class Client:
         try:
             found = self.results_from(name, query, session, alone, job)
             pacer.rest_until = 0
-            return tidy(
-                found, name, row.lacks if row else "date" if name == "index" else "domain date", query, self.config
-            )
+            lacks = row.lacks if row else "date" if name == "index" else "domain date"
+            return tidy(found, name, lacks, query, self.config)
         except WebSearchError as error:
             if was_throttled:
                 raise
@@ -4070,9 +4208,8 @@ class Client:
             if page.obstacle or not page.content:
                 raise WebSearchError("unreadable", OBSTACLES.get(page.obstacle, "It has no text."))
             best = passages(page, query, budget) if fitting(page.content, 0, budget) < len(page.content) else []
-            return "\n\n".join(f"[{p.section or '…'}; start_index={p.start}]\n{p.text}" for p in best) or shortened(
-                page.content, budget
-            )
+            text = "\n\n".join(f"[start_index={p.start}] {p.section}\n{p.text}" for p in best)
+            return text or shortened(page.content, budget)
 
         with Jobs[str](deadline) as jobs:
             for number, hit in enumerate(top):
@@ -4103,11 +4240,11 @@ class Client:
                 data = {"content": ""}
             if "content" not in as_object(data):
                 raise self.explained("deepseek", broken("JSON with no content"))
-            title, content = (
-                self.config.redact(visible(well_formed(text_at(data, key)))) for key in ("title", "content")
-            )
+            content = self.config.redact(visible(well_formed(text_at(data, "content"))))
             page = read_text(pattern(r"\\([!-/:-@[-`{-~])").sub(r"\1", content), url, "text/markdown")
-            page = page._replace(title=one_line(title), obstacle="" if content else "unread")
+            page = page._replace(
+                title=one_line(self.config.redact(text_at(data, "title"))), obstacle="" if content else "unread"
+            )
             return Copy(Response(url, 200, {}, b""), {View(): page})
 
         return self.copies.get((url, "deepseek"), lambda: within(deadline, download), deadline).pages[View()]
@@ -4296,9 +4433,8 @@ class Crawl(Source):
     def sitemap(self, address: str) -> str:
         try:
             body = self.download(clean_url(address)).body
-            return (b"".join(capped(inflate([body]))) if body.startswith(b"\x1f\x8b") else body).decode(
-                "utf-8", "replace"
-            )
+            chunks = capped(inflate([body])) if body.startswith(b"\x1f\x8b") else [body]
+            return b"".join(chunks).decode("utf-8", "replace")
         except WebSearchError as error:
             if error.kind != "refused" and not 400 <= error.status < 429:
                 self.skip(address, error.message, for_now=True)
@@ -4343,6 +4479,7 @@ def build_index(client: Client, sources: Sequence[str], progress: Progress) -> t
 # ======================================================================================================================
 
 MAX_OUTLINE = 2500
+OUTSIDE_MAIN = "Only text outside the main content matches. To read on from these places, add full_page=true."
 UNREAD = "DeepSeek could not read this page. Rely on its summary in the search results, or try web_fetch."
 
 
@@ -4368,10 +4505,8 @@ def render_results(results: Results, budget: int) -> str:
     texts = [quoted(hit.snippet) for hit in results[: len(heads)]]
     room = budget - sum(len(line) + cjk_count(line) + 5 for line in top + heads)
     shares = fair_shares([len(text) + cjk_count(text) for text in texts], room)
-    hits = [
-        f"{head}\n{shortened(text, share) if share >= min(len(text), 20) else ''}".rstrip()
-        for head, text, share in zip(heads, texts, shares)
-    ]
+    texts = [shortened(text, share) if share >= min(len(text), 20) else "" for text, share in zip(texts, shares)]
+    hits = [f"{head}\n{text}".rstrip() for head, text in zip(heads, texts)]
     return "\n\n".join(["\n".join(top), *hits])
 
 
@@ -4406,7 +4541,7 @@ def page_head(page: Page) -> list[str]:
 
 def fragment_start(page: Page, url: str) -> tuple[int, list[str]]:
     fragment = (url.partition("#")[2] or page.url.partition("#")[2]).partition(":~:")[0].strip()
-    for name in (fragment, unquote(fragment), unquote(fragment).lower()):
+    for name in (fragment, unquote(fragment), unquote(fragment).lower(), "user-content-" + unquote(fragment)):
         if page.anchors.get(name, len(page.content)) < len(page.content):
             return page.anchors[name], []
     missed = f"Note: #{one_line(fragment, 80)} is not in this text, so it is shown from the start."
@@ -4416,9 +4551,9 @@ def fragment_start(page: Page, url: str) -> tuple[int, list[str]]:
 def render_part(page: Page, tool: str, arguments: Json, max_chars: int) -> str:
     """One part of a page. The range and the next call come first, where no client cuts them off."""
     text, head = page.content, page_head(page)
-    start, notes = (
-        (arguments["start_index"], []) if arguments.get("start_index") else fragment_start(page, arguments["url"])
-    )
+    start, notes = arguments.get("start_index", 0), list[str]()
+    if not start:  # models send 0 for "not given"
+        start, notes = fragment_start(page, arguments["url"])
     if start and start >= len(text):
         raise WebSearchError("invalid", f"start_index {start} is past the end: the text has {len(text)} characters.")
     length = arguments.get("max_length") or max_chars
@@ -4429,7 +4564,9 @@ def render_part(page: Page, tool: str, arguments: Json, max_chars: int) -> str:
         end = min(end, fitting(text, start, room - len(contents)))
     end = boundary(text, start, end)
     if end < len(text):
-        again = {name: value for name, value in arguments.items() if name in ("format", "full_page", "max_length")}
+        again = {
+            name: value for name, value in arguments.items() if value and name in ("format", "full_page", "max_length")
+        }
         call = json.dumps({"url": without_fragment(arguments["url"]), **again, "start_index": end}, ensure_ascii=False)
         head.insert(0, f"Characters {start}-{end} of {len(text)}. Next part: {tool} {call}")
     elif start:
@@ -4439,17 +4576,13 @@ def render_part(page: Page, tool: str, arguments: Json, max_chars: int) -> str:
 
 
 def render_passages(page: Page, arguments: Json, max_chars: int) -> str:
+    """The passages that answer the query, or '' if there are none."""
     head = page_head(page)
     budget = min(arguments.get("max_length") or max_chars // 2, max_chars)
     found = passages(page, arguments["query"], max(budget // 2, budget - len("".join(head)) - 200))
-    if not found:
-        advice = "Try other words, or leave out query to read it in order."
-        return "\n".join(
-            [f"No passage in the page's {len(page.content)} characters matches the query. {advice}", *head]
-        )
     opening = f"Passages that best match the query, from {len(page.content)} characters. Read on with start_index."
     body = "\n\n".join(f"[start_index={p.start}, to {p.end}] {p.section}".rstrip() + f"\n{p.text}" for p in found)
-    return "\n".join([opening, *head, fenced("page_text", body)])
+    return body and "\n".join([opening, *head, fenced("page_text", body)])
 
 
 class Parameter(NamedTuple):
@@ -4517,20 +4650,26 @@ def run_search(provider: str, arguments: Json, context: Context) -> Outcome:
 def run_fetch(arguments: Json, context: Context) -> Outcome:
     options = {name: value for name, value in arguments.items() if name not in ("max_length", "start_index", "query")}
     page, max_chars = context.client.fetch(deadline=context.deadline, **options), context.client.config.max_chars
-    if "query" in arguments and page.content and not arguments.get("start_index"):
-        return render_passages(page, arguments, max_chars), page
-    return render_part(page, "web_fetch", arguments, max_chars), page
+    if "query" not in arguments or not page.content or arguments.get("start_index"):
+        return render_part(page, "web_fetch", arguments, max_chars), page
+    text = render_passages(page, arguments, max_chars)
+    if not text and not options.get("full_page"):
+        options |= {"full_page": True, "fresh": False}
+        whole = context.client.fetch(deadline=context.deadline, **options)
+        text = render_passages(whole._replace(notes=(*whole.notes, OUTSIDE_MAIN)), arguments, max_chars)
+    verdict = f"No passage matches the query. Try other words, or read the {len(page.content)} characters without one."
+    return text or "\n".join([verdict, *page_head(page)]), page
 
 
 def run_deepseek_search(arguments: Json, context: Context) -> Outcome:
     level, least = arguments.get("detail_level", "summary"), arguments.get("min_score", 1.0)
-    extras = {"need_content": level == "full", "prefer": "content" if level == "full" else level}
-    extras |= present({"ori_question": arguments.get("ori_question", "")[:128]})
+    extras = present({"ori_question": arguments.get("ori_question", "")[:128]})
     if place := arguments.get("localization"):
         if ":" not in place and place.count(".") != 3 or address_of(place) is None:
             raise WebSearchError("invalid", "localization must be an IP address. Leave it out if you have none.")
         extras["localization"] = place
-    query = make_query(arguments["query"], arguments.get("count", 5))._replace(extras=tuple(extras.items()))
+    query = make_query(arguments["query"], arguments.get("count", 5))
+    query = query._replace(field="content" if level == "full" else level, extras=tuple(extras.items()))
     results = context.client.find(query, "deepseek", context.session, context.deadline)
     good = [hit for hit in results if hit.score is None or hit.score >= least]
     if results and not good:
@@ -4544,9 +4683,8 @@ def run_deepseek_search(arguments: Json, context: Context) -> Outcome:
 def run_deepseek_fetch(arguments: Json, context: Context) -> Outcome:
     page = context.client.fetch_by_deepseek(arguments["url"], context.deadline)
     arguments = {"max_length": 8000, **arguments}
-    return render_part(
-        page, "deepseek_fetch", arguments, context.client.config.max_chars
-    ) if page.content else UNREAD, page
+    text = render_part(page, "deepseek_fetch", arguments, context.client.config.max_chars)
+    return text if page.content else UNREAD, page
 
 
 class Tool(NamedTuple):
@@ -4662,9 +4800,8 @@ def run_tool(name: str, given: Json, context: Context) -> Outcome:
         raise WebSearchError(error.kind, config.redact(error.message), error.status, error.retry_after) from None
     finally:
         values = {key: config.redact(value) for key, value in audit.items()}
-        fields = (
-            f"{k}={v if pattern(r'(?a)[a-zA-Z0-9_.,:-]+').fullmatch(v) else json.dumps(v)}" for k, v in values.items()
-        )
+        is_plain = pattern(r"(?a)[\w.,:-]+").fullmatch  # all else is quoted, so that a line stays one line
+        fields = [f"{key}={value if is_plain(value) else json.dumps(value)}" for key, value in values.items()]
         stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         log(f"{stamp} {' '.join(fields)} ms={(time.monotonic() - started) * 1000:.0f}")
 
@@ -4845,10 +4982,8 @@ class Server:
         if method == "tools/list":
             if params.get("cursor") not in (None, ""):
                 raise ProtocolError(INVALID_PARAMS, "There is only one page of tools. Leave out the cursor.")
-            return {
-                "tools": [tool.definition(name) for name, tool in self.tools.items()],
-                **(CACHING if modern else {}),
-            }
+            tools = [tool.definition(name) for name, tool in self.tools.items()]
+            return {"tools": tools, **(CACHING if modern else {})}
         if method == "server/discover":
             return {"supportedVersions": [MODERN, *LEGACY], **GREETING, **CACHING}
         if method == "initialize" and not modern:
@@ -4896,9 +5031,8 @@ class Server:
         except WebSearchError as error:
             reply = result_reply(call.identity, tool_result(error.message, failed=True), call.modern)
         except Exception as bug:  # the client must hear of it, and the server must go on
-            reply = ProtocolError(INTERNAL_ERROR, self.client.config.redact(f"A bug in {NAME}: {bug!r}")).reply(
-                call.identity
-            )
+            report = self.client.config.redact(f"A bug in {NAME}: {bug!r}")
+            reply = ProtocolError(INTERNAL_ERROR, report).reply(call.identity)
         with self.lock:
             self.running.remove(call)
         if not call.deadline.cancelled:
@@ -4912,7 +5046,8 @@ class Server:
 IDLE_SECONDS = 30  # for a client's connection between requests, and for the whole of one request's body
 CORS_HEADERS = {
     "Access-Control-Allow-Methods": "POST",
-    "Access-Control-Allow-Headers": "Authorization, Content-Type, MCP-Protocol-Version, Mcp-Method, Mcp-Name, Mcp-Session-Id",
+    "Access-Control-Allow-Headers": "Authorization, Content-Type, MCP-Protocol-Version, Mcp-Method, Mcp-Name, "
+    "Mcp-Session-Id",
     "Access-Control-Expose-Headers": "Mcp-Session-Id",
     "Vary": "Origin",
 }
@@ -5268,9 +5403,8 @@ def add_settings(parser: argparse.ArgumentParser, prefix: str) -> None:
             how = {"action": "append_const", "const": True}
         if not row.secret:
             default = f"; default {row.default}" if row.default else ""
-            group.add_argument(
-                flag_of(name), dest=prefix + name, help=f"{row.help} ({variable_of(name)}{default})", **how
-            )
+            explained = f"{row.help} ({variable_of(name)}{default})"
+            group.add_argument(flag_of(name), dest=prefix + name, help=explained, **how)
 
 
 def add_arguments(parser: argparse.ArgumentParser, tool: Tool) -> None:
@@ -5289,9 +5423,8 @@ def parse_command_line(argv: Sequence[str]) -> Json:
 
     secrets = ", ".join(variable_of(name) for name, row in SETTINGS.items() if row.secret)
     about = "Web search and page reading for AI agents. With no command, it serves MCP."
-    parser = argparse.ArgumentParser(
-        NAME, description=about, epilog=f"From the environment only: {secrets}.", allow_abbrev=False
-    )
+    epilog = f"From the environment only: {secrets}."
+    parser = argparse.ArgumentParser(NAME, description=about, epilog=epilog, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"{NAME} {__version__}")
     add_settings(parser, "before ")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
