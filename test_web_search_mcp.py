@@ -415,6 +415,8 @@ def test_a_follower_takes_over_when_the_leader_is_cancelled(serve):
         ("exa_api_key", '"abc"\r\n', "abc"),
         ("providers", "exa, 'brave';tavily", ("exa", "brave", "tavily")),
         ("searxng_url", "localhost:8888", "http://localhost:8888"),
+        ("deepseek_base_url", "api.deepseek.com", "https://api.deepseek.com"),
+        ("exa_mcp_url", "localhost:8000/mcp", "http://localhost:8000/mcp"),
         ("proxy", "http://me:p@ss#1@proxy:3128", "http://me:p%40ss%231@proxy:3128"),
     ],
 )
@@ -449,6 +451,15 @@ def test_a_config_shows_no_secret():
         exa_api_key=KEY, proxy="http://me:hunter2@p:1", search_url="http://h/?apikey=sesame1&q={searchTerms}"
     )
     assert not re.search("0123456789|hunter2|sesame1", repr(config))
+    assert config.redact("Basic " + base64.b64encode(b"me:hunter2").decode()) == "Basic ***"
+
+
+def test_what_is_no_secret_is_not_masked_in_results(serve):
+    text = "The engineering handbook: postgres://user:password@host"
+    site = serve({"/": {"results": [{"url": "https://a.example/handbook", "snippet": text}]}})
+    url = site.url + "/?spaceKey=handbook&keywords={searchTerms}"
+    hit = client(search_url=url, headers="127.0.0.1 X-Team: engineering").search("x")[0]
+    assert (hit.url, hit.snippet) == ("https://a.example/handbook", text)
 
 
 # ======================================================================================================================
@@ -796,6 +807,24 @@ def test_r18_where_only_the_proxy_resolves_names(serve, monkeypatch):
     monkeypatch.setenv("NO_PROXY", ".example")
     with fails("dns", "--proxy"):
         w.Client().fetch("http://docs.example/")
+
+
+@pytest.mark.parametrize("typed", ["*.corp", ".corp", "corp", "wiki.corp:80", "*", "a.example, wiki.corp"])
+def test_hosts_to_reach_without_the_proxy_are_read_as_typed(monkeypatch, typed):
+    by_flag = w.Network(w.Config(proxy="p:1", no_proxy=typed))
+    monkeypatch.setenv("NO_PROXY", f"10.*,{typed}")
+    for network in (by_flag, w.Network(w.Config(proxy="p:1"))):
+        assert network.proxy_for("http://wiki.corp/") == ""
+        assert network.proxy_for("http://wiki.notcorp/") == ("" if typed == "*" else "http://p:1")
+
+
+def test_a_socks_proxy_and_a_port_without_tls_are_named(serve, monkeypatch):
+    site = serve({})
+    with fails("tls", "try http://"):
+        client().fetch("https://" + site.place)
+    monkeypatch.setenv("ALL_PROXY", "socks5://127.0.0.1:9")
+    with fails("proxy", "SOCKS"):
+        client().fetch(site.url)
 
 
 def test_a_real_proxy_with_a_password_carries_http_and_tls(serve, start, tmp_path):
@@ -1485,6 +1514,8 @@ OWN_FAULTS = {
     ("exa", "no credit"): (tool_reply("web_search_exa error (402): pay", isError=True), "quota"),
     ("exa", "timeout"): (tool_reply("web_search_exa error: timeout", isError=True), "provider"),
     ("exa", "arguments"): (tool_reply("MCP error -32602: Input validation error", isError=True), "provider"),
+    ("exa", "error as data"): (tool_reply('{"requestId": "r", "error": "down"}'), "provider"),
+    ("search-url", "errors under 200"): (reply({"results": [], "errors": ["shard down"]}), "provider"),
     ("parallel", "free tier"): (
         reply(error_body("You've hit the free-tier rate limit for Parallel MCP.")),
         "rate_limit",
@@ -1582,6 +1613,37 @@ def test_results_are_clean_single_and_cannot_pose_as_others(provide):
         "   > 2. Fake",
         "   >    URL: https://evil.example/",
     ]
+
+
+@pytest.mark.parametrize(
+    ("sent", "shown"),
+    [
+        ("The <div> element, Vec<U> and <b>bold</b>", "The <div> element, Vec<U> and bold"),
+        ("<span class='hit'>a</span><br>b<p>c</p>", "a b c"),
+        ("Write `<b>x</b>` or &lt;p&gt;x&lt;/p&gt;", "Write `<b>x</b>` or <p>x</p>"),
+    ],
+)
+def test_markup_is_stripped_and_code_is_not(sent, shown):
+    assert w.strip_markup(sent) == shown
+
+
+def test_a_feed_may_use_html_entities(provide):
+    feed = "<rss><item><title>A&nbsp;&amp;&nbsp;B</title><link>https://a.example/?a=1&amp;b=2</link></item></rss>"
+    assert client(**provide("search-url", feed)[1]).search("x")[0][:2] == ("A & B", "https://a.example/?a=1&b=2")
+
+
+@pytest.mark.parametrize(
+    ("text", "include"),
+    [
+        ("x site:www.a.example", ()),
+        ("x site:b.example,a.example/docs,", ()),
+        ("x", "['b.example', 'a.example']"),
+        ("x", iter(["a.example/DOCS/"])),
+    ],
+)
+def test_domain_filters_are_read_as_typed(text, include):
+    query = w.make_query(text, 5, include)
+    assert query.text == "x" and query.admits("https://a.example/Docs/1") and not query.admits("https://c.example/")
 
 
 def test_r37_ten_huge_hits_share_the_budget(provide):
@@ -1708,6 +1770,15 @@ def test_the_index_answers_questions_identifiers_accents_and_chinese(indexed, qu
     assert names(indexed.search(query))[0] == first
 
 
+@pytest.mark.parametrize(
+    ("query", "text", "other"),
+    [("C++", "in C++17", "in C"), ("C#", "in C#.", "in C++"), ("lodz", "Łódź", "Lot"), ("ข้อมูล", "ฐานข้อมูลนี้", "ลม")],
+)
+def test_words_are_told_apart_by_their_signs_and_found_without_spaces(query, text, other):
+    scores = w.relevance([w.word_line(text), w.word_line(other)], w.terms_of(query, with_parts=True))
+    assert scores[0] > 0 == scores[1]
+
+
 def test_no_query_is_read_as_syntax(indexed):
     for query in mutations(
         6, "vpn", ['"', "'", " NEAR(", " NOT ", "*", "^", "lines:", "; DROP TABLE pages;--", "\0", "{", "-", "²"], 100
@@ -1773,7 +1844,10 @@ def test_a_crawl_stays_in_its_folder_obeys_robots_and_reads_sitemaps(serve, tmp_
         == ["lone"]
     )
     site.routes["/docs/"] = "<p>newer"
-    assert [using.fetch(site.url + "/docs", fresh=fresh).content for fresh in (False, True)] == ["start", "newer"]
+    spellings = ["/docs", "/docs/index.html", "/d%6Fcs/?utm_source=x"]
+    assert [using.fetch(site.url + path).content for path in spellings] == ["start"] * 3
+    assert using.fetch(site.url + "/docs", fresh=True).content == "newer"
+    assert page_text(tool("web_fetch", using, url=site.url + "/docs", start_index=2)) == "wer"
     assert "--max-pages" in w.build_index(client(index=tmp_path / "j.db", max_pages=1), [site.url + "/docs/"], print)[0]
 
 
@@ -1786,6 +1860,55 @@ def test_a_site_that_is_down_in_part_or_whole_loses_nothing(serve, tmp_path):
     with fails("unreadable", "as it was"):
         w.build_index(using, [site.url + "/docs/"], print)
     assert names(using.search("common")) == ["a.html"]
+
+
+@pytest.mark.parametrize(
+    "outage", ["notice", "redirect to a notice", "login", "sign-on elsewhere", "all but the start"]
+)
+def test_a_site_that_answers_with_one_page_for_all_loses_nothing(serve, tmp_path, outage):
+    site, using = crawlable(serve), client(index=tmp_path / "i.db")
+    w.build_index(using, [site.url + "/docs/"], print)
+    elsewhere, start_page = serve({"/in": "<p>Choose your account"}), site.routes["/docs/"]
+    site.routes = {
+        "notice": {"*": "<p>Back soon"},
+        "redirect to a notice": {"*": redirect("/docs/soon"), "/docs/soon": "<p>Back soon"},
+        "login": {"*": redirect("/docs/in"), "/docs/in": "<p>Log in<input type=password>"},
+        "sign-on elsewhere": {"*": redirect(elsewhere.url + "/in")},
+        "all but the start": {"*": redirect(elsewhere.url + "/in"), "/docs/": start_page},
+    }[outage]
+    with contextlib.suppress(w.WebSearchError):
+        w.build_index(using, [site.url + "/docs/"], print)
+    assert sorted(names(using.search("common start soon account"))) == ["", "a.html", "lone"]
+
+
+def test_moved_and_removed_pages_leave_the_index_whichever_source_stored_them(serve, tmp_path):
+    site, using = crawlable(serve), client(index=tmp_path / "i.db")
+    w.build_index(using, [site.url + "/docs/lone"], print)
+    site.routes |= {"/docs/a.html": redirect("/docs/b.html"), "/docs/b.html": "<p>beta common"}
+    site.routes |= {"/docs/lone": reply("", 410), "/docs/gone.html": reply("", 500), "/sitemap.xml": ""}
+    w.build_index(using, [site.url + "/docs/"], print)
+    assert names(using.search("common")) == ["b.html"] and "beta" in using.fetch(site.url + "/docs/a.html").content
+
+
+def test_a_crawl_waits_when_asked_and_stores_each_text_once(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(w, "RETRY_DELAYS", (0.01,))
+    site = serve(
+        {
+            "/docs": redirect("/docs/en/"),
+            "/docs/en/": "<p>start</p><nav><a title='a > b' href='../busy'>x</a><a href=loop>x</a></nav>",
+            "/docs/busy": in_turn(reply("", 429), "<p>busy common"),
+            "/docs/en/loop": lambda _: f"<p>loop common</p><nav><a href='?session={len(site.seen)}'>x</a></nav>",
+        }
+    )
+    using = client(index=tmp_path / "i.db")
+    assert w.build_index(using, [site.url + "/docs"], print)[0] == f"{site.url}/docs/: stored 3 pages, skipped 0."
+    assert sorted(names(using.search("common"))) == ["busy", "loop"]
+
+
+def test_a_crawl_gives_up_on_a_site_that_stops_answering(serve, tmp_path):
+    site = serve({"/": "".join(f"<a href={n}.html>{n}</a> " for n in range(99)), "/robots.txt": "", "*": raw(b"")})
+    report, _ = w.build_index(client(index=tmp_path / "i.db"), [site.url], print)
+    assert "stopped answering" in report and len(site.seen) < 2 * w.MAX_SILENCES
 
 
 def test_an_update_leaves_readers_alone_and_a_killed_one_changes_nothing(indexed, folder, serve, start):
@@ -1895,6 +2018,15 @@ def test_a_silent_provider_is_overtaken_and_a_named_tool_never_switches(provide,
     with fails("timeout", "- exa: "):
         tool("web_search_exa", using, query="x")
     assert (len(exa.seen), len(parallel.seen)) == (2, 2)
+
+
+def test_nothing_matched_is_said_only_once_no_provider_may_know_better(provide):
+    exa, parallel = provide("exa")[1], provide("parallel", hits=[("C", "https://c.example/", "")])[1]
+    assert client(**exa | parallel | {"providers": "exa,parallel"}).search("x site:c.example").provider == "parallel"
+    empty = provide("searxng", hits=[])[1] | {"providers": "searxng,search-url"}
+    assert len(client(**provide("search-url")[1] | empty).search("x")) == 2
+    result = tool("web_search", client(**provide("search-url", hits=[])[1] | empty), query="x")
+    assert result.startswith("Nothing matched at searxng,search-url.")
 
 
 def test_searches_are_cached_shared_and_sent_over_one_connection(provide):
@@ -2215,8 +2347,8 @@ def test_search_and_fetch_print_what_the_tools_return(serve, provide):
         tool("web_search", client(searxng_url=engine.url), query="secret plans", numResults=1) + "\n",
     )
     assert re.fullmatch(r"\S+ tool=web_search target=searxng outcome=ok ms=\d+\n", done.err)
-    done = command("search", "a\nb", "--json", "--verbose", SEARXNG_URL=engine.url)
-    assert json.loads(done.out)[1]["title"] == "Fares" and 'query="a\\nb"' in done.err
+    done = command("search", "a\nb", "-site:c.example", "--json", "--verbose", SEARXNG_URL=engine.url)
+    assert json.loads(done.out)[1]["title"] == "Fares" and 'query="a\\nb ' in done.err
     done = command(
         "--allow-private",
         "127.0.0.1",
@@ -2258,6 +2390,13 @@ def test_the_doctor_names_the_failing_step_and_masks_secrets(serve, provide):
         [str(PRODUCT), "--stdio"],
         "***",
     )
+
+
+@pytest.mark.parametrize("login", ["me:hunter2", "http://me:hun@ter2", "http://me:hun/ter2"])
+def test_the_doctor_masks_a_proxys_login_and_checks_certificate_files(tmp_path, login):
+    done = command("doctor", "--ca-bundle", tmp_path / "absent.pem", HTTP_PROXY=f"{login}@127.0.0.1:9")
+    assert "ter2" not in done.out + done.err and re.search(r"proxy for http: \S*\*\*\*@127.0.0.1:9", done.out)
+    assert re.search("FAILED +certificate files.*--ca-bundle", done.out)
 
 
 def test_without_its_packages_the_server_starts_and_says_what_to_install(indexed, monkeypatch):

@@ -67,7 +67,7 @@ from html.parser import HTMLParser
 from itertools import accumulate, compress, takewhile
 from operator import mul
 from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypeVar, Union
-from urllib.parse import parse_qsl, quote, unquote, urlencode, urljoin, urlsplit, urlunsplit
+from urllib.parse import parse_qsl, quote, unquote, unquote_to_bytes, urlencode, urljoin, urlsplit, urlunsplit
 
 if TYPE_CHECKING:
     import argparse
@@ -264,6 +264,12 @@ def dig(data: Any, path: str) -> Any:
     return data
 
 
+def base64_of(data: bytes) -> str:
+    import base64
+
+    return base64.b64encode(data).decode()
+
+
 def parse_json(text: str | bytes) -> Any:
     """Parsed JSON, or None for what is not JSON."""
     try:
@@ -407,10 +413,14 @@ class Cache(Generic[T]):
         self.flights: dict[object, Flight[T]] = {}
         self.lock = threading.Lock()
 
+    def has(self, key: object) -> bool:
+        entry = self.entries.get(key)
+        return entry is not None and entry[2] > time.monotonic()
+
     def get(self, key: object, make: Callable[[], T], deadline: Deadline, fresh: bool = False) -> T:
         while True:
             with self.lock:
-                if key in self.entries and not fresh and self.entries[key][2] > time.monotonic():
+                if self.has(key) and not fresh:
                     self.entries.move_to_end(key)
                     return self.entries[key][0]
                 leading = key not in self.flights
@@ -527,24 +537,34 @@ class Config:
     def secrets(self) -> list[str]:
         """Keys, tokens and passwords, also as a URL would spell them, longest first."""
         found = [getattr(self, name) for name, row in SETTINGS.items() if row.secret]
-        found += [part for header in self.host_headers for part in (header.value, header.value.split()[-1])]
-        for url in (getattr(self, name) for name in SETTINGS if is_url_setting(name)):
-            found.append(unquote(urlsplit(url).password or ""))
-            found += [value for name, value in parse_qsl(urlsplit(url).query) if pattern(SECRET_NAME).search(name)]
+        named = [
+            (header.name, part) for header in self.host_headers for part in (header.value, header.value.split()[-1])
+        ]
+        for parts in (urlsplit(getattr(self, name)) for name in SETTINGS if is_url_setting(name)):
+            named += parse_qsl(parts.query)
+            if parts.username is not None:
+                user, password = unquote(parts.username), unquote(parts.password or "")
+                found += [password or user, base64_of(f"{user}:{password}".encode())]
+        found += [value for name, value in named if is_secret(name, value)]
         forms = {form for secret in found if len(secret) >= MIN_SECRET for form in (secret, quote(secret, safe=""))}
         return sorted(forms, key=len, reverse=True)
 
-    def redact(self, text: str) -> str:
+    def without_secrets(self, text: str) -> str:
         for secret in self.secrets:
             text = text.replace(secret, "***")
-        return pattern(r"(://[^/\s:@]{0,200}:)[^/\s@]{1,200}@").sub(r"\1***@", text)
+        return text
+
+    def redact(self, text: str) -> str:
+        """For our own messages, where the password in any URL is masked too. In a page, that may be an example."""
+        return pattern(r"(://[^/\s:@]{0,200}:)[^/\s@]{1,200}@").sub(r"\1***@", self.without_secrets(text))
 
 
 SETTINGS = {name: row for name, row in vars(Config).items() if isinstance(row, Setting)}
 RANGES = {"port": (0, 65535), "max_chars": (500, 100_000_000), "max_pages": (1, 10_000_000)}
 PATH_SETTINGS = table("index ca_bundle client_cert client_key")
 TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
-SECRET_NAME = r"(?i)key|token|secret|pass|auth"  # of a parameter in a configured URL
+SECRET_NAME = r"(?<!space)(?<!project)(?<!sort)key$|token|secret|passw|pass$|pwd|auth(?!ors?$)|cookie|session"
+OWN_SERVERS = table("proxy searxng_url search_url")  # typed without a scheme, these mean http://; keys need https://
 MIN_SECRET = 5  # masking anything shorter would garble ordinary words
 
 
@@ -558,6 +578,12 @@ def flag_of(name: str) -> str:
 
 def is_url_setting(name: str) -> bool:
     return name.endswith("_url") or name == "proxy"
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether a header or a URL's parameter is a credential. Masking one that is not would garble results."""
+    looks_random = pattern(r"(?=.*\d)[\w.~+=-]{16,}").fullmatch(value)
+    return bool(looks_random or pattern(SECRET_NAME).search(pattern("[^a-z]").sub("", name.lower())))
 
 
 def bad_setting(name: str, problem: str) -> WebSearchError:
@@ -597,13 +623,16 @@ def unquoted(text: str) -> str:
 
 def read_list(value: Any) -> tuple[Any, ...]:
     items: list[Any] = []
-    for item in value if isinstance(value, (list, tuple, set, frozenset)) else [value or ""]:
+    for item in value if isinstance(value, Iterable) and not isinstance(value, str) else [value or ""]:
         items += map(unquoted, pattern(r"[^\s,;]+").findall(unquoted(item))) if isinstance(item, str) else [item]
     return tuple(items)
 
 
 def read_url_setting(name: str, text: str) -> str:
-    scheme, _, rest = (text if "://" in text else "http://" + text).partition("://")
+    if "://" not in text:
+        is_near = name in OWN_SERVERS or pattern(r"(?:localhost|127(?:\.\d+){3}|\[::1\])(?:[:/]|$)").match(text)
+        text = ("http://" if is_near else "https://") + text
+    scheme, _, rest = text.partition("://")
     if name == "proxy" and "@" in rest:  # passwords are typed as they are, with any @, # or / in them
         login, _, place = rest.rpartition("@")
         rest = f"{quote(unquote(login), safe=':')}@{place}"
@@ -712,13 +741,15 @@ def in_domain(host: str, domain: str) -> bool:
 class HostList:
     """The hosts that a setting names: host, .suffix, address or CIDR, each with an optional port."""
 
-    def __init__(self, config: Config, name: str, subdomains: bool) -> None:
+    def __init__(self, entries: Iterable[str], name: str, subdomains: bool = True) -> None:
+        """`name` is the setting to blame for a bad entry. Without one, such an entry is another program's."""
         self.rules: list[tuple[str | IPv4Network | IPv6Network, int | None]] = []
-        for entry in getattr(config, name):
+        for entry in entries:
             try:
                 self.rules.append(self.read(entry, subdomains))
             except (ValueError, TypeError):
-                raise bad_setting(name, f"takes a host, .suffix, address or CIDR, not {entry!r}") from None
+                if name:
+                    raise bad_setting(name, f"takes a host, .suffix, address or CIDR, not {entry!r}") from None
 
     @staticmethod
     def read(entry: str, subdomains: bool) -> tuple[str | IPv4Network | IPv6Network, int | None]:
@@ -748,9 +779,9 @@ class Policy:
     """The operator's word on what may be fetched."""
 
     def __init__(self, config: Config) -> None:
-        self.private = HostList(config, "allow_private", subdomains=False)
-        self.only = HostList(config, "only_hosts", subdomains=True)
-        self.blocked = HostList(config, "block_hosts", subdomains=True)
+        self.private = HostList(config.allow_private, "allow_private", subdomains=False)
+        self.only = HostList(config.only_hosts, "only_hosts")
+        self.blocked = HostList(config.block_hosts, "block_hosts")
 
     def check_host(self, host: str, port: int) -> None:
         if self.blocked.has(host, port):
@@ -864,6 +895,7 @@ TLS_REMEDY = (
     "For a company CA or an inspection proxy, give its certificate with --ca-bundle; "
     "if the server wants a certificate from us, use --client-cert."
 )
+NOT_TLS = "WRONG_VERSION_NUMBER|RECORD_LAYER_FAILURE|record layer failure"
 PROXY_REMEDY = "Check --proxy (or HTTPS_PROXY), as in http://user:password@host:port, and --no-proxy."
 
 
@@ -992,7 +1024,8 @@ class Connection:
             cause = cause.__context__
         detail = one_line(str(cause) or type(cause).__name__, 200)
         if isinstance(error, exceptions.SSLError) or isinstance(cause, need("ssl").SSLError):
-            return WebSearchError("tls", f"TLS with {host} failed ({detail}). {TLS_REMEDY}")
+            remedy = "It may not speak TLS: try http://." if pattern(NOT_TLS).search(detail) else TLS_REMEDY
+            return WebSearchError("tls", f"TLS with {host} failed ({detail}). {remedy}")
         if isinstance(error, exceptions.ProxyError):
             return WebSearchError("proxy", f"The proxy did not let us reach {host} ({detail}). {PROXY_REMEDY}")
         return WebSearchError("network", f"The reply from {host} was broken or cut short ({detail}). Try again.")
@@ -1072,6 +1105,7 @@ class Network:
 
     def __init__(self, config: Config) -> None:
         self.config, self.policy = config, Policy(config)
+        self.no_proxy = config.no_proxy or read_list(os.getenv("no_proxy") or os.getenv("NO_PROXY"))
         self.large = threading.Semaphore(LARGE_PLACES)
         self.idle: dict[tuple[str, int], list[Connection]] = {}
         self.contexts: dict[bool, ssl.SSLContext] = {}
@@ -1087,10 +1121,18 @@ class Network:
     def proxies(self) -> dict[str, str]:
         return {"all": self.config.proxy} if self.config.proxy else dict(need("requests").utils.getproxies())
 
+    @cached_property
+    def direct(self) -> HostList:
+        return HostList(self.no_proxy, "no_proxy" if self.config.no_proxy else "")
+
     def proxy_for(self, url: str) -> str:
         proxy = self.proxies.get(urlsplit(url).scheme) or self.proxies.get("all")
-        if not proxy or need("requests").utils.should_bypass_proxies(url, ",".join(self.config.no_proxy) or None):
+        if not proxy or "*" in self.no_proxy or self.direct.has(*endpoint_of(url)):
             return ""
+        if not self.no_proxy and need("requests").utils.should_bypass_proxies(url, None):  # the system's exceptions
+            return ""
+        if proxy.lower().startswith("socks"):
+            raise WebSearchError("proxy", "ALL_PROXY or the like names a SOCKS proxy. Give an HTTP one with --proxy.")
         return read_url_setting("proxy", proxy)
 
     def connect(self, url: str, policy: Policy | None, deadline: Deadline) -> Connection:
@@ -1222,7 +1264,8 @@ IMPLIED_ENDS = {
 
 # A tag, the text after it, and its own end tag if that comes next. All that follows the name is optional, so the
 # pattern cannot fail and backtrack: time stays linear on any input.
-TAG = r"""<(/?)([a-zA-Z][^\s/>]*)([^>=]*(?:=\s*(?:"[^"]*"|'[^']*')?[^>=]*){0,1000})>?([^<]*)(</\2>)?"""
+ATTRIBUTES = r"""[^>=]*(?:=\s*(?:"[^"]*"|'[^']*')?[^>=]*){0,1000}"""
+TAG = rf"<(/?)([a-zA-Z][^\s/>]*)({ATTRIBUTES})>?([^<]*)(</\2>)?"
 ATTRIBUTE = r"""([^\s=/]+)(?:\s*=\s*(?:"([^"]*)"|'([^']*)'|(\S*)))?"""
 
 # A quick look at a start tag's text tells whether its attributes are worth parsing now.
@@ -2678,6 +2721,8 @@ def declared_codec(body: bytes, content_type: str) -> str:
     header = pattern(r"""(?i)charset\s*=\s*["']?([\w.:-]+)""").search(content_type)
     if header and codec_for(header[1]):
         return codec_for(header[1])
+    if "json" in content_type:
+        return "utf-8"  # by its definition
     head = pattern(r"(?s)<!--.*?(?:-->|\Z)|<script.*?(?:</script|\Z)").sub("", body[:CHUNK].decode("latin-1"))
     inner = pattern(DECLARED_CHARSET).search(head) if head.lstrip().startswith("<") or "html" in content_type else None
     codec = codec_for(inner[1] or inner[2]) if inner else ""
@@ -2685,11 +2730,8 @@ def declared_codec(body: bytes, content_type: str) -> str:
 
 
 def decode(body: bytes, content_type: str = "") -> str:
-    if not (codec := declared_codec(body, content_type)):
-        with suppress(UnicodeDecodeError):
-            return body.decode()  # what JSON and Markdown are by definition, and nothing else is by accident
-        codec = need("requests").compat.chardet.detect(body[:LARGE_DOWNLOAD])["encoding"] or "utf-8"
-    return body.decode(codec, "replace")
+    codec = declared_codec(body, content_type) or need("requests").compat.chardet.detect(body)["encoding"]
+    return body.decode(codec or "utf-8", "replace")
 
 
 def is_text(media: str) -> bool:
@@ -2926,7 +2968,7 @@ MARKDOWN_FIRST = "text/markdown, text/x-markdown;q=0.9, text/html;q=0.8, text/pl
 HTML_FIRST = "text/html, application/xhtml+xml;q=0.9, */*;q=0.1"
 REDIRECTS = (301, 302, 303, 307, 308)
 HTTP_ADVICE = {
-    401: "The page needs a login. The operator can set a header for this host in WEB_SEARCH_HEADERS.",
+    401: "The page needs a login. The operator can set a header in WEB_SEARCH_HEADERS (without TLS, for http://HOST).",
     403: "The site refuses us. Try another source.",
     404: "There is no such page. Check the URL, or search for it.",
     410: "The page is gone. Search for another copy.",
@@ -2960,7 +3002,8 @@ def next_hop(response: Response) -> str:
     if is_challenge(response):
         advice = OBSTACLES["challenge"]
     message = f"HTTP {response.status} from {endpoint_of(response.url)[0]}. {advice}"
-    raise WebSearchError("rate_limit" if response.status == 429 else "http", message, response.status)
+    kind = "rate_limit" if response.status == 429 else "http"
+    raise WebSearchError(kind, message, response.status, retry_after(response.headers))
 
 
 def is_challenge(response: Response) -> bool:
@@ -3027,36 +3070,44 @@ QUESTION_WORDS = table(
     "a about an and are as at be by can do does for from how i in is it me my of on or should that the this to was "
     "what when where which who why with you"
 )
+ASCII_WORDS = {code: code if chr(code).isalnum() else ord(" ") for code in range(128)}
+SIGNS_IN_NAMES = {r"\+\+(?<=\b[a-z]\+\+)": "plusplus ", r"#(?<=\b[a-z]#)(?![a-z])": "sharp "}  # C, C++ and C# differ
+PLAIN_LETTERS = {"ł": "l", "ø": "o", "đ": "d", "ı": "i"}  # Unicode does not take these apart
+UNSPACED = CJK + r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # with Thai, Lao, Burmese and Khmer
 Span = tuple[int, int]
 
 
 def words_of(text: str) -> list[str]:
-    """Words in lower case and without accents. Identifiers fall into their parts, and CJK text into characters."""
+    """Words in lower case and without accents. Identifiers fall into their parts, and unspaced text into characters."""
     text = text.casefold()
+    for sign, spelling in SIGNS_IN_NAMES.items():
+        text = pattern(sign).sub(spelling, text)
     if not text.isascii():
-        text = unicodedata.normalize("NFC", pattern(r"[\u0300-\u036f]+").sub("", unicodedata.normalize("NFKD", text)))
+        text = pattern(r"[\u0300-\u036f]+").sub("", unicodedata.normalize("NFKD", text))
+        text = pattern("[łøđı]").sub(lambda letter: PLAIN_LETTERS[letter[0]], unicodedata.normalize("NFC", text))
         if not text.isascii():
-            return pattern(rf"[^\W_{CJK}]+|[^\W_]").findall(text)
+            return pattern(rf"[^\W_{UNSPACED}]+|[^\W_]").findall(text)
     return text.translate(ASCII_WORDS).split()
 
 
-ASCII_WORDS = {code: code if chr(code).isalnum() else ord(" ") for code in range(128)}
+def is_unspaced(text: str) -> bool:
+    return not text.isascii() and bool(pattern(f"[{UNSPACED}]").search(text))
 
 
 def terms_of(query: str, with_parts: bool) -> list[str]:
     """What to look for: the telling words, each identifier as a phrase, neighbours in pairs, and a short query whole.
 
-    CJK text has no spaces, so there each pair of characters is a word.
+    In text without spaces, each pair of characters is a word.
     """
-    runs = query.split() if query.isascii() else pattern(rf"[{CJK}]+|[^\s{CJK}]+").findall(query)
+    runs = query.split() if query.isascii() else pattern(rf"[{UNSPACED}]+|[^\s{UNSPACED}]+").findall(query)
     units: list[str] = []
     for words in filter(None, map(words_of, runs)):
-        in_pairs = len(words) > 1 and cjk_count(words[0])
+        in_pairs = len(words) > 1 and is_unspaced(words[0])
         units += map(" ".join, zip(words, words[1:])) if in_pairs else [" ".join(words[:MAX_PHRASE])]
     telling = [unit for unit in units if unit not in QUESTION_WORDS] or units
-    pairs = [f"{a} {b}" for a, b in zip(units, units[1:]) if a in telling and b in telling and not cjk_count(a + b)]
+    pairs = [f"{a} {b}" for a, b in zip(units, units[1:]) if a in telling and b in telling and not is_unspaced(a + b)]
     whole = [" ".join(words_of(query))] if 1 < len(units) <= 3 else []
-    parts = [word for unit in telling for word in unit.split() if with_parts and not cjk_count(word)]
+    parts = [word for unit in telling for word in unit.split() if with_parts and not is_unspaced(word)]
     return list(dict.fromkeys(telling + whole + pairs + parts))[:MAX_TERMS]
 
 
@@ -3210,9 +3261,10 @@ def passages(page: Page, query: str, max_length: int = 4000) -> list[Passage]:
 RECENCY_DAYS = {"any": 0, "day": 1, "week": 7, "month": 31, "year": 366}
 SITE_OPERATOR = r"""(?i)(?<!\S)(?:OR\s+)?\(?(-?)site:["']?([^\s"')]+)["']?\)?(?:\s+OR(?!\S))?"""
 TRACKING = r"(?i)utm_.*|gclid|fbclid|msclkid|yclid|mc_[ce]id|igshid|_hs(?:enc|mi)|_ga|srsltid"
-HIGHLIGHTS = (
-    r"(?i)</?(?:a|b|br|code|div|em|font|i|mark|p|span|strong|u)(?:\s+[\w:-]+=[^<>]{0,500})?\s*/?>|@@@(?:end)?hl@@@"
-)
+FILTERED_OUT = "were outside the filters. Loosen them, or reword the query."
+HIGHLIGHT_TAGS = table("b em mark strong")
+MARKUP_TAGS = HIGHLIGHT_TAGS | table("a code div font i li p span u ul")
+MARKUP = r"`[^`\n]{1,200}`|</?([a-zA-Z]+)(?:\s+[\w:-]+=[^<>]{0,500})?\s*/?>|@@@(?:end)?hl@@@"
 
 
 class Query(NamedTuple):
@@ -3239,15 +3291,17 @@ class Query(NamedTuple):
         host = ascii_host(parts.hostname or "")
 
         def covers(domain: str) -> bool:
-            name, slash, path = domain.partition("/")
-            return in_domain(host, name) and (parts.path + "/").startswith(slash + path + slash)
+            name, slash, path = unquote(domain).lower().partition("/")
+            is_host = in_domain(host, name) or "www." + host == name
+            return is_host and (unquote(parts.path).lower() + "/").startswith(slash + path + slash)
 
         return (not self.include or any(map(covers, self.include))) and not any(map(covers, self.exclude))
 
 
 def clean_domain(entry: str) -> str:
     """A host and perhaps a path, however it was typed."""
-    found = pattern(r"(?i)(?:site:)?(?:https?://)?[*.]*([\w.-]+)(?::\d+)?(/[^\s?#]*)?").fullmatch(str(entry))
+    typed = str(entry).strip("[]'\"")  # from a list that was sent as text
+    found = pattern(r"(?i)(?:site:)?(?:https?://)?[*.]*([\w.-]+)(?::\d+)?(/[^\s?#]*)?").fullmatch(typed)
     if not found:
         raise WebSearchError("invalid", f"{one_line(str(entry), 80)!r} is not a domain. Give one like example.com.")
     return ascii_host(found[1]) + (found[2] or "").rstrip("/*")
@@ -3262,7 +3316,7 @@ def make_query(text: str, limit: int, include: Any = (), exclude: Any = (), rece
         raise WebSearchError("invalid", f"The number of results must be a whole number from 1 up, not {limit!r}.")
     domains = {"": list(read_list(include)), "-": list(read_list(exclude))}
     for sign, domain in pattern(SITE_OPERATOR).findall(text):
-        domains[sign].append(domain)
+        domains[sign] += read_list(domain)
     wanted, unwanted = (tuple(dict.fromkeys(map(clean_domain, domains[sign]))) for sign in ("", "-"))
     words = one_line(pattern(SITE_OPERATOR).sub("", text), MAX_QUERY) or " ".join(wanted)
     if not words:
@@ -3300,16 +3354,7 @@ def broken(what: str) -> WebSearchError:
 
 
 STATUS_KINDS = {401: "auth", 402: "quota", 403: "auth", 429: "rate_limit", 432: "quota", 433: "quota"}
-MESSAGE_PATHS = (
-    "error.message",
-    "error.detail",
-    "error.info",
-    "detail.error",
-    "detail.0.msg",
-    "detail",
-    "message",
-    "error",
-)
+MESSAGE_PATHS = "error.message error.detail error.info errors.0.message detail.error detail.0.msg detail message error"
 THROTTLED = r"(?i)rate.?limit|too many requests"
 
 
@@ -3319,12 +3364,13 @@ def failure(status: int, message: str, wait: float = 0) -> WebSearchError:
 
 
 def message_in(data: Any) -> str:
-    return next((text for path in MESSAGE_PATHS if isinstance(text := dig(data, path), str)), "")
+    return next((text for path in MESSAGE_PATHS.split() if isinstance(text := dig(data, path), str)), "")
 
 
 def check_status(response: Response) -> None:
     if response.status != 200:
-        redirect = "a redirect, which provider calls do not follow" if response.status in REDIRECTS else ""
+        target = join_url(response.url, response.headers.get("location", "")).partition("?")[0]
+        redirect = f"a redirect to {target}, which provider calls do not follow" if response.status in REDIRECTS else ""
         raise failure(response.status, message_in(parse_json(response.body)) or redirect, retry_after(response.headers))
 
 
@@ -3354,6 +3400,8 @@ def hit_of(fields: Iterable[str]) -> SearchResult:
 
 def hits_at(data: Any, path: str, snippet: str, day: str, title: str = "title", url: str = "url") -> Results:
     rows = dig(data, path)
+    if not rows and (dig(data, "error") or dig(data, "errors")):
+        raise failure(0, message_in(data) or text_at(data, "errors") or "It reported an error")
     if not isinstance(rows, list):
         raise broken(f"JSON with no list of results at {path!r}")
     return Results(hit_of(text_at(row, paths) for paths in (title, url, snippet, day)) for row in rows if row != {})
@@ -3492,7 +3540,8 @@ def ask_searxng(config: Config, query: Query, session: str) -> Request:
 
 def read_searxng(response: Response, config: Config, query: Query) -> Results:
     if response.status == 403:
-        raise WebSearchError("setup", "HTTP 403. Add json to search.formats in SearXNG's settings.yml.", 403)
+        remedy = "Add json to search.formats in SearXNG's settings.yml; if a proxy refused, use --no-proxy."
+        raise WebSearchError("setup", f"HTTP 403. {remedy}", 403)
     data = json_reply(response)
     hits = hits_at(data, "results", "content", "publishedDate")
     down = data.get("unresponsive_engines")
@@ -3564,6 +3613,7 @@ def read_feed(response: Response) -> Results:
     from xml.etree import ElementTree
 
     text = decode(response.body, response.headers.get("content-type", "")).strip()
+    text = pattern(r"&(?!amp;|lt;|gt;|quot;|apos;)(\w+;)").sub(r"&amp;\1", text)  # HTML's &nbsp; is unknown to XML
     root = None
     with suppress(ElementTree.ParseError, ValueError):
         root = None if "<!ENTITY" in text else ElementTree.fromstring(text)  # entities can expand without bound
@@ -3652,19 +3702,32 @@ def named_provider(config: Config, entry: Any, place: int) -> tuple[str, Any]:
     return name, None
 
 
+def drop_tags(text: str, tags: frozenset[str]) -> str:
+    """A tag counts as markup if it is closed somewhere, and is not quoted as code: Vec<U> and "the <div> tag" stay."""
+    closed = tags.intersection(pattern(r"</([a-z]+)>").findall(text.lower()))
+
+    def replacement(found: re.Match[str]) -> str:
+        name = (found[1] or "").lower()
+        if name == "br" or (name in closed and name in BLOCK_TAGS):
+            return " "
+        return "" if name in closed or found[0].startswith("@") else found[0]
+
+    return pattern(MARKUP).sub(replacement, text)
+
+
 def strip_markup(text: str) -> str:
-    """Drop highlight tags, escaped ones too, and keep what merely looks like a tag, such as List<String>."""
-    for _ in range(2):
-        text = pattern(HIGHLIGHTS).sub("", pattern(r"(?i)<br ?/?>|</p>|</div>").sub(" ", text))
-        text = pattern(r"&(?:#\w{1,8}|\w{1,32});").sub(lambda entity: unescape(entity[0]), text)
+    for tags in (MARKUP_TAGS, HIGHLIGHT_TAGS):  # some engines escape their own highlights
+        text = pattern(r"&(?:#\w{1,8}|\w{1,32});").sub(lambda entity: unescape(entity[0]), drop_tags(text, tags))
     return visible(well_formed(text)).strip()
 
 
-def page_identity(url: str) -> tuple[object, ...]:
+def page_identity(url: str) -> str:
+    """What the spellings of one page's URL have in common."""
     parts = urlsplit(url)
     fields = sorted(field for field in parse_qsl(parts.query, True) if not pattern(TRACKING).fullmatch(field[0]))
+    path = pattern(r"/(?:index\.html?)?$").sub("", quote(unquote_to_bytes(parts.path)))
     route = parts.fragment if parts.fragment.startswith(("/", "!")) else ""  # in a script app, that names the page
-    return parts.netloc.lower().removeprefix("www."), parts.path.rstrip("/"), *fields, route
+    return f"{parts.netloc.lower().removeprefix('www.')}{path}?{urlencode(fields)}#{route}"
 
 
 def clean_hit(hit: SearchResult, provider: str, config: Config) -> SearchResult | None:
@@ -3673,7 +3736,7 @@ def clean_hit(hit: SearchResult, provider: str, config: Config) -> SearchResult 
     if len(url) > MAX_URL or not pattern(r"[a-zA-Z][\w+.-]*://.").match(join_url("", url) and join_url(url, url)):
         return None
     cleaned = str if provider == "index" else strip_markup  # our own text has no highlights, but may have code
-    title, snippet = config.redact(cleaned(hit.title)), config.redact(cleaned(hit.snippet))
+    title, snippet = (config.without_secrets(cleaned(text)) for text in (hit.title, hit.snippet))
     return SearchResult(one_line(title, 200), url, snippet, parse_day(hit.date), provider, hit.score)
 
 
@@ -3682,7 +3745,7 @@ def tidy(found: Results, provider: str, lacks: str, query: Query, config: Config
     hits = list(filter(None, (clean_hit(hit, provider, config) for hit in found[:200])))
     if found and not hits:
         raise broken("a list of results without usable URLs")
-    pages: dict[object, SearchResult] = {}
+    pages: dict[str, SearchResult] = {}
     for hit in hits:
         if query.admits(hit.url) and not ("date" in lacks and "" < hit.date < query.since()):
             pages.setdefault(page_identity(hit.url), hit)
@@ -3692,8 +3755,18 @@ def tidy(found: Results, provider: str, lacks: str, query: Query, config: Config
     if "date" in lacks and query.since():
         notes.append(f"{provider} cannot filter by recency fully: only hits known to be older were removed.")
     if hits and not pages:
-        notes.append(f"All {len(hits)} hits were outside the filters. Loosen them, or reword the query.")
+        notes.append(f"All {len(hits)} hits from {provider} {FILTERED_OUT}")
     return Results(list(pages.values())[: query.limit], notes, provider)
+
+
+def was_filtered_out(results: Results) -> bool:
+    return any(note.endswith(FILTERED_OUT) for note in results.notes)
+
+
+def is_conclusive(results: Results) -> bool:
+    """No hits from a web engine is an answer. From one private collection, or after our filters, it is not."""
+    covers_the_web = results.provider in PROVIDERS.keys() - SELF_HOSTED.keys()
+    return bool(results) or (covers_the_web and not was_filtered_out(results))
 
 
 # ======================================================================================================================
@@ -3704,14 +3777,15 @@ APPLICATION_ID = 0x57534D49  # "WSMI": marks the file as ours
 INDEX_FORMAT = 1
 # All rows about a page share its id. `copies` has its Markdown, with headings, anchors and passage ends as JSON in
 # `layout`, and the compressed download with its content type, from which other views are made. `words` has a word
-# line for each passage, `labels` those of its title and headings, and `names` what it defines.
+# line for each passage, `labels` those of its title and headings, and `names` what it defines. `aliases` leads from
+# the page_identity of each URL that gave a page to that page's own URL.
 SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {INDEX_FORMAT};
 CREATE TABLE pages (id INTEGER PRIMARY KEY, url TEXT UNIQUE, source TEXT, copied TEXT, date TEXT, title TEXT,
                     size INTEGER, link_share REAL);
 CREATE TABLE copies (id INTEGER PRIMARY KEY, media_type TEXT, layout TEXT, content TEXT, label TEXT, original BLOB);
-CREATE TABLE aliases (url TEXT PRIMARY KEY, page TEXT) WITHOUT ROWID;
+CREATE TABLE aliases (identity TEXT PRIMARY KEY, page TEXT) WITHOUT ROWID;
 CREATE TABLE names (id INTEGER, name TEXT, is_anchor INTEGER, PRIMARY KEY (id, name)) WITHOUT ROWID;
 CREATE INDEX by_name ON names (name, is_anchor);
 CREATE VIRTUAL TABLE words USING fts5(lines, tokenize = 'porter ascii');
@@ -3752,6 +3826,8 @@ DATABASE_REMEDIES = {
 
 def check_format(db: sqlite3.Connection, path: str) -> None:
     (owner,), (version,) = db.execute("PRAGMA application_id").fetchone(), db.execute("PRAGMA user_version").fetchone()
+    if not os.path.getsize(path):
+        raise WebSearchError("setup", f"The index {path} is empty so far. Build it with: index SOURCE --index FILE")
     if owner != APPLICATION_ID:
         raise WebSearchError("setup", f"{path} is no index of ours, and was left as it is. Use another name.")
     if version > INDEX_FORMAT:
@@ -3778,8 +3854,8 @@ def defined_names(page: Page) -> dict[str, bool]:
 
 
 def store_page(db: sqlite3.Connection, page: Page, response: Response, source: str) -> None:
-    for (number,) in db.execute("SELECT id FROM pages WHERE url = ?", [page.url]).fetchall():
-        delete_page(db, number)
+    delete_page(db, page.url)
+    store_alias(db, page.url, page.url)
     spans = split_passages(page)
     lines = "\n".join(word_line(page.content[start:end]) for start, end in spans)
     link_share = min(1, len(word_line(" ".join(pattern(LINK).findall(page.content)))) / len(lines))
@@ -3795,9 +3871,14 @@ def store_page(db: sqlite3.Connection, page: Page, response: Response, source: s
     db.executemany("INSERT INTO names VALUES (?, ?, ?)", [(number, *name) for name in defined_names(page).items()])
 
 
-def delete_page(db: sqlite3.Connection, number: int) -> None:
-    for rows in ("pages WHERE id", "copies WHERE id", "names WHERE id", "words WHERE rowid", "labels WHERE rowid"):
-        db.execute(f"DELETE FROM {rows} = ?", [number])
+def store_alias(db: sqlite3.Connection, alias: str, url: str) -> None:
+    db.execute("INSERT OR REPLACE INTO aliases VALUES (?, ?)", [page_identity(alias), url])
+
+
+def delete_page(db: sqlite3.Connection, url: str) -> None:
+    for number in db.execute("SELECT id FROM pages WHERE url = ?", [url]).fetchall():
+        for rows in ("pages WHERE id", "copies WHERE id", "names WHERE id", "words WHERE rowid", "labels WHERE rowid"):
+            db.execute(f"DELETE FROM {rows} = ?", number)
 
 
 def word_matches(db: sqlite3.Connection, name: str, terms: Sequence[str], only: str) -> dict[int, float]:
@@ -3863,8 +3944,8 @@ class SiteIndex:
 
     def page(self, url: str, view: View, deadline: Deadline) -> Page | None:
         with self.reading() as db:
-            sql = "SELECT id, copied FROM pages WHERE url = ?1 OR url = (SELECT page FROM aliases WHERE url = ?1)"
-            if not (found := db.execute(sql + " ORDER BY url = ?1 DESC", {"1": url}).fetchone()):
+            sql = "SELECT id, copied FROM pages WHERE url IN (?, (SELECT page FROM aliases WHERE identity = ?))"
+            if not (found := db.execute(sql + " ORDER BY url = ? DESC", [url, page_identity(url), url]).fetchone()):
                 return None
             page = load_page(db, found[0])[0]
             if view != View() and page.media_type == "text/html":
@@ -3948,10 +4029,12 @@ class Pacer:
         self.throttled = error if error.retry_after or error.kind == "rate_limit" else None
         self.rest_until = time.monotonic() + (error.retry_after or REST_SECONDS)
 
-    def wait_turn(self, deadline: Deadline) -> None:
+    def check_throttle(self) -> None:
         if self.resting() and (error := self.throttled):
             wait = self.rest_until - time.monotonic()
             raise WebSearchError(error.kind, f"{error} Not asked again for {math.ceil(wait)} s.", retry_after=wait)
+
+    def wait_turn(self, deadline: Deadline) -> None:
         while True:
             with self.lock:
                 full = self.recent and len(self.recent) == self.recent.maxlen
@@ -3962,13 +4045,16 @@ class Pacer:
             deadline.sleep(wait)
 
 
-def with_retries(attempt: Callable[[], T], deadline: Deadline) -> T:
+def may_pass(error: WebSearchError) -> bool:
+    return error.status in (408, 429) or error.status >= 500 or error.kind == "network"
+
+
+def with_retries(attempt: Callable[[], T], deadline: Deadline, when: Callable[[WebSearchError], bool] = may_pass) -> T:
     for delay in RETRY_DELAYS:
         try:
             return attempt()
         except WebSearchError as error:
-            passing = error.status in (408, 429) or error.status >= 500 or error.kind == "network"
-            if not passing or max(delay, error.retry_after) + 1 > deadline.left():
+            if not when(error) or max(delay, error.retry_after) + 1 > deadline.left():
                 raise
             deadline.sleep(max(delay, error.retry_after))
     return attempt()
@@ -3979,6 +4065,16 @@ def all_failed(errors: Mapping[str, WebSearchError]) -> WebSearchError:
     kind = first.kind if all(error.kind == first.kind for error in others) else "provider"
     reasons = "".join(f"\n- {name}: {error}" for name, error in errors.items())
     return WebSearchError(kind, f"The search failed.{reasons}", first.status, first.retry_after)
+
+
+def combined(answers: Sequence[Results], errors: Mapping[str, WebSearchError]) -> Results:
+    """The answer that has hits, else all the empty ones as one, with a note for each provider that failed."""
+    if not answers:
+        raise all_failed(errors)
+    answers = answers[-1:] if answers[-1] else answers
+    notes = [note for answer in answers for note in answer.notes]
+    notes += [f"{name} failed: {error}" for name, error in errors.items()]
+    return Results(answers[-1], notes, ",".join(answer.provider for answer in answers))
 
 
 def fair_shares(sizes: Sequence[int], budget: int) -> list[int]:
@@ -4016,7 +4112,11 @@ def weigh_copy(copy: Copy) -> int | None:
 
 
 def weigh_results(results: Results) -> int | None:
-    return None if results.provider == "index" else 1000 + sum(1000 + sys.getsizeof(hit.snippet) for hit in results)
+    if "index" in results.provider.split(",") or (
+        results.notes and not results
+    ):  # an update or a mended provider shows at once
+        return None
+    return 1000 + sum(1000 + sys.getsizeof(hit.snippet) for hit in results)
 
 
 class Client:
@@ -4063,18 +4163,18 @@ class Client:
             fresh = False  # folder pages come from the index only
         else:
             self.network.policy.check_host(*endpoint_of(url))
-        if self.index and not fresh and (page := self.index.page(url, view, deadline)):
+        accept = HTML_FIRST if view.format == "html" else MARKDOWN_FIRST
+        is_live = fresh or self.copies.has((url, accept))  # the later parts of a fresh page come from the same copy
+        if self.index and not is_live and (page := self.index.page(url, view, deadline)):
             return page
         if url.startswith("file:"):
             raise WebSearchError("refused", "Refused: that file is not in the index, and the disk is never read.")
-        page = self.read_live(url, view, fresh, deadline)
+        page = self.read_live(url, accept, view, fresh, deadline)
         if page.obstacle and not page.content:
             raise WebSearchError("unreadable", OBSTACLES[page.obstacle])
         return page
 
-    def read_live(self, url: str, view: View, fresh: bool, deadline: Deadline) -> Page:
-        accept = HTML_FIRST if view.format == "html" else MARKDOWN_FIRST
-
+    def read_live(self, url: str, accept: str, view: View, fresh: bool, deadline: Deadline) -> Page:
         def download(job: Deadline) -> Copy:
             response = self.downloader.get(url, accept, job)
             return Copy(response, {view: self.convert(response, view, job)})
@@ -4134,9 +4234,10 @@ class Client:
         """Ask providers in turn, moving on at a failure or a long silence, and take the first good answer."""
         waiting = deque(names)
         errors: dict[str, WebSearchError] = {}
+        answers: list[Results] = []
         with Jobs[Results](deadline) as jobs:
             try:
-                while waiting or jobs.running:
+                while (waiting or jobs.running) and not any(map(is_conclusive, answers)):
                     if waiting:
                         name = waiting.popleft()
                         jobs.start(name, partial(self.ask, name, query, session, len(names) == 1))
@@ -4145,24 +4246,22 @@ class Client:
                         continue
                     name, outcome = jobs.next()
                     if isinstance(outcome, Results):
-                        outcome.notes += [f"{failed} failed: {error}" for failed, error in errors.items()]
-                        return outcome
-                    errors[name] = outcome
+                        answers.append(outcome)
+                    else:
+                        errors[name] = outcome
             except WebSearchError as error:
                 errors |= dict.fromkeys([*jobs.running, *waiting], error)
-        raise all_failed(errors)
+        return combined(answers, errors)
 
     def ask(self, name: str, query: Query, session: str, alone: bool, job: Deadline) -> Results:
         pacer, row = self.pacers[name], PROVIDERS.get(name)
-        was_throttled = pacer.resting() and pacer.throttled
+        pacer.check_throttle()
         try:
             found = self.results_from(name, query, session, alone, job)
             pacer.rest_until = 0
             lacks = row.lacks if row else "date" if name == "index" else "domain date"
             return tidy(found, name, lacks, query, self.config)
         except WebSearchError as error:
-            if was_throttled:
-                raise
             explained = self.explained(name, error)
             if error.kind != "cancelled":
                 pacer.rest(explained)
@@ -4227,11 +4326,14 @@ class Client:
         self.network.policy.check_host(host, port)
         if special_kind(host) or looks_local(host) or self.network.policy.private.has(host, port):
             raise WebSearchError("refused", f"Refused: {host} is private, and DeepSeek cannot reach it. Use web_fetch.")
+        if "deepseek" not in self.providers:
+            raise bad_setting("deepseek_api_key", "must be set, and deepseek be among the providers")
         request, deadline = deepseek_request(self.config, "fetch", {"url": url}), Deadline(FETCH_SECONDS, parent)
 
         def download(job: Deadline) -> Copy:
             if self.config.obey_robots and not self.downloader.robots(url, job).allows(url):
                 raise WebSearchError("refused", "Refused: the site's robots.txt disallows this page.")
+            self.pacers["deepseek"].check_throttle()
             try:
                 data = with_retries(lambda: json_reply(self.call("deepseek", request, job)), job)
             except WebSearchError as error:
@@ -4240,11 +4342,10 @@ class Client:
                 data = {"content": ""}
             if "content" not in as_object(data):
                 raise self.explained("deepseek", broken("JSON with no content"))
-            content = self.config.redact(visible(well_formed(text_at(data, "content"))))
+            content = self.config.without_secrets(visible(well_formed(text_at(data, "content"))))
             page = read_text(pattern(r"\\([!-/:-@[-`{-~])").sub(r"\1", content), url, "text/markdown")
-            page = page._replace(
-                title=one_line(self.config.redact(text_at(data, "title"))), obstacle="" if content else "unread"
-            )
+            title = one_line(self.config.without_secrets(text_at(data, "title")))
+            page = page._replace(title=title, obstacle="" if content else "unread")
             return Copy(Response(url, 200, {}, b""), {View(): page})
 
         return self.copies.get((url, "deepseek"), lambda: within(deadline, download), deadline).pages[View()]
@@ -4271,6 +4372,8 @@ def fetch(url: str, format: str = "markdown", **options: Any) -> Page:
 
 CRAWL_REQUESTS = 4  # at a time
 MAX_SITEMAPS = 50
+MAX_SILENCES = 20  # after this many pages in a row without an answer, a site is taken to be down
+SIZE_IN_MESSAGE = r"(?: of|,) [\d,]+ bytes"  # left out of reasons, so that they can be counted together
 FILE_TYPES = {
     **dict.fromkeys((".html", ".htm", ".xhtml"), "text/html"),
     **dict.fromkeys((".md", ".markdown", ".mdx"), "text/markdown"),
@@ -4292,45 +4395,53 @@ def links_in(page: Page, response: Response) -> list[str]:
     base, targets = page.url, [target[2:-1] for target in pattern(LINK_TARGET).findall(page.content)]
     if page.media_type == "text/html":
         html = decode(response.body, response.headers.get("content-type", ""))
-        nodes = [Node(tag.lower(), source) for tag, source in pattern(r"(?i)<(a|base|i?frame)(\s[^<>]*)").findall(html)]
+        tags = pattern(rf"(?i)<(a|area|base|i?frame)(\s{ATTRIBUTES})").findall(html)
+        nodes = [Node(tag.lower(), source) for tag, source in tags]
         base = next((join_url(base, node.get("href")) for node in nodes if node.tag == "base"), base)
         targets = [node.get("href") or node.get("src") for node in nodes if node.tag != "base"]
     return [join_url(base, target) for target in dict.fromkeys(map(without_fragment, targets))]
 
 
 class Source:
-    """One run over one source: what it stored, and what it skipped and why."""
+    """One run over one source: what it stored, what it skipped and why, and what is known to be gone."""
 
     def __init__(self, db: sqlite3.Connection, name: str, progress: Progress) -> None:
         self.db, self.name, self.progress = db, name, progress
+        self.folder = ""  # the URL that all its pages start with
         self.stored: set[str] = set()
         self.skipped: dict[str, list[str]] = {}
-        self.gone: set[str] = set()
-        self.complete = True  # false once a page may have been missed; older copies are then kept
+        self.gone: set[str] = set()  # an older copy is removed only on such evidence, never for a failure
 
-    def skip(self, place: str, reason: str, for_now: bool = False) -> None:
-        self.skipped.setdefault(reason, []).append(place)
-        self.complete &= not for_now
+    def older(self) -> list[str]:
+        """The pages from earlier runs that this one answers for, and has not stored again."""
+        rows = self.db.execute("SELECT url, source FROM pages")
+        own = (url for url, source in rows if source == self.name or (self.folder and url.startswith(self.folder)))
+        return [url for url in own if url not in self.stored]
+
+    def skip(self, place: str, reason: str) -> None:
+        self.skipped.setdefault(pattern(SIZE_IN_MESSAGE).sub("", reason), []).append(place)
+
+    def is_readable(self, page: Page) -> bool:
+        if unreadable := bool(page.obstacle or not page.content.strip()):
+            self.skip(page.url, OBSTACLES.get(page.obstacle, "It has no text."))
+        return not unreadable
 
     def store(self, page: Page, response: Response) -> None:
-        if page.obstacle or not page.content.strip():
-            self.skip(page.url, OBSTACLES.get(page.obstacle, "It has no text."), for_now=bool(page.obstacle))
-        elif page.url not in self.stored:
-            store_page(self.db, page, response, self.name)
-            self.stored.add(page.url)
-            if len(self.stored) % 100 == 0:
-                self.progress(f"{self.name}: {len(self.stored):,} pages so far")
+        store_page(self.db, page, response, self.name)
+        self.stored.add(page.url)
+        if len(self.stored) % 100 == 0:
+            self.progress(f"{self.name}: {len(self.stored):,} pages so far")
 
     def finish(self) -> str:
         """Remove what the source no longer has, and report."""
-        rows = self.db.execute("SELECT id, url FROM pages WHERE source = ?", [self.name]).fetchall()
-        missing = [(number, url) for number, url in rows if url not in self.stored]
-        removed = [number for number, url in missing if self.stored and (self.complete or url in self.gone)]
-        for number in removed:
-            delete_page(self.db, number)
-        lines = [f"{self.name}: stored {len(self.stored):,} pages, skipped {sum(map(len, self.skipped.values())):,}."]
-        if missing:
-            lines.append(f"  Of older pages, {len(removed):,} were removed and {len(missing) - len(removed):,} kept.")
+        older = self.older()
+        removed = self.gone.intersection(older if self.stored else ())
+        for url in removed:
+            delete_page(self.db, url)
+        skipped = sum(map(len, self.skipped.values()))
+        lines = [f"{self.folder or self.name}: stored {len(self.stored):,} pages, skipped {skipped:,}."]
+        if older:
+            lines.append(f"  Of older pages, {len(removed):,} were removed and {len(older) - len(removed):,} kept.")
         lines += [f"  Skipped {len(places):,}, such as {places[0]}: {why}" for why, places in self.skipped.items()]
         return well_formed("\n".join(lines))
 
@@ -4339,13 +4450,20 @@ class Folder(Source):
     def read(self, root: str) -> None:
         if os.path.isfile(root):
             self.read_file(root)
-        for folder, folders, files in os.walk(root, onerror=lambda e: self.skip(e.filename, str(e.strerror), True)):
+            return
+        self.folder = self.name.rstrip("/") + "/"
+        for folder, folders, files in os.walk(
+            root, onerror=lambda error: self.skip(error.filename, str(error.strerror))
+        ):
             folders[:] = sorted(name for name in folders if not name.startswith("."))
             for path in (os.path.join(folder, name) for name in sorted(files + folders) if not name.startswith(".")):
                 if os.path.islink(path) and not os.path.realpath(path).startswith(os.path.join(root, "")):
                     self.skip(path, "It links to a place outside the folder. Name that as a source too.")
                 elif os.path.isfile(path):
                     self.read_file(path)
+        for url in self.older():
+            if is_missing(os.path.join(root, os.fsdecode(unquote_to_bytes(url.removeprefix(self.folder))))):
+                self.gone.add(url)
 
     def read_file(self, path: str) -> None:
         if not (label := FILE_TYPES.get(os.path.splitext(path)[1].lower())):
@@ -4355,11 +4473,23 @@ class Folder(Source):
             with open(path, "rb") as file:
                 body = b"".join(capped(iter(partial(file.read, MB), b"")))
             response = Response(file_url(path), 200, {"content-type": label}, body)
-            self.store(read_for_index(response, Deadline()), response)
+            if self.is_readable(page := read_for_index(response, Deadline())):
+                self.store(page, response)
+            else:
+                self.gone.add(page.url)
         except OSError as error:
-            self.skip(path, str(error.strerror), for_now=True)
+            self.skip(path, str(error.strerror))
         except WebSearchError as error:
-            self.skip(path, pattern(r" of [\d,]+ bytes").sub("", error.message), for_now=error.kind == "setup")
+            self.skip(path, error.message)
+
+
+def is_missing(path: str) -> bool:
+    """Unlike os.path.exists, this does not take a lack of permission for absence."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return isinstance(error, (FileNotFoundError, NotADirectoryError))
+    return False
 
 
 def file_url(path: str) -> str:
@@ -4372,23 +4502,34 @@ class Crawl(Source):
     """Follows links and sitemaps under the start URL's own site and folder."""
 
     def read(self, client: Client) -> None:
-        self.folder = ""  # until the start URL has been followed to where it leads
         self.downloader = Downloader(client.network, client.config.user_agent or OWN_AGENT, True, self.in_scope)
-        self.seen, self.waiting, fetched = {self.name}, deque([self.name]), 0
+        self.seen, self.waiting = {self.name}, deque([self.name])
+        self.texts: dict[int, str] = {}  # the first URL to give each text, by its hash
+        self.leads_to: dict[str, str] = {}  # URLs that redirect to another page, or repeat it
+        self.start: tuple[Page, Response] | None = None  # stored last, once the site has proved to be up
+        self.silences, room = 0, client.config.max_pages
         with Jobs[Reading](Deadline()) as jobs:
-            while jobs.running or (self.waiting and fetched < client.config.max_pages):
-                while self.waiting and len(jobs.running) < CRAWL_REQUESTS and fetched < client.config.max_pages:
-                    url, fetched = self.waiting.popleft(), fetched + 1
+            while True:
+                while self.waiting and room and len(jobs.running) < CRAWL_REQUESTS and self.silences < MAX_SILENCES:
+                    url, room = self.waiting.popleft(), room - 1
                     jobs.start(url, partial(self.visit, url))
+                if not jobs.running:
+                    break
                 self.take(*jobs.next())
+        limit = f"The limit of {client.config.max_pages:,} pages was reached (--max-pages)."
         for url in self.waiting:
-            self.skip(url, f"The limit of {client.config.max_pages:,} pages was reached (--max-pages).", for_now=True)
+            self.skip(url, "The site stopped answering. Run again later." if room else limit)
+        self.settle()
 
     def in_scope(self, url: str) -> bool:
         return url.startswith(self.folder)
 
     def download(self, url: str, parent: Deadline | None = None) -> Response:
-        return within(Deadline(FETCH_SECONDS, parent), partial(self.downloader.get, url, HTML_FIRST))
+        def attempt() -> Response:
+            return within(Deadline(FETCH_SECONDS, parent), partial(self.downloader.get, url, HTML_FIRST))
+
+        patience = Deadline(MAX_FETCH_SECONDS, parent)
+        return with_retries(attempt, patience, when=lambda error: error.status == 429 or error.retry_after > 0)
 
     def visit(self, url: str, job: Deadline) -> Reading:
         response = self.download(url, job)
@@ -4398,19 +4539,46 @@ class Crawl(Source):
     def take(self, url: str, outcome: Reading | WebSearchError) -> None:
         if isinstance(outcome, WebSearchError):
             self.gone.update([url] if outcome.status in (404, 410) else [])
-            lasting = url in self.gone or outcome.kind in ("refused", "unreadable", "too_large", "invalid")
-            self.skip(url, pattern(r"(?: of|,) [\d,]+ bytes").sub("", outcome.message), for_now=not lasting)
+            self.silences = self.silences + 1 if outcome.kind in ("timeout", "network", "rate_limit") else 0
+            self.skip(url, outcome.message)
             return
-        page, response, links = outcome
-        self.store(page, response)
+        (page, response, links), self.silences = outcome, 0
         self.seen.add(page.url)
-        for alias in {url, pattern(r"(?<=/)index\.html?$").sub("", page.url)} - {page.url}:
-            self.db.execute("INSERT OR REPLACE INTO aliases VALUES (?, ?)", [alias, page.url])
+        if self.is_readable(page):
+            first = self.keep(url, page, response)
+            if first != page.url and first.partition("?")[0] == page.url.partition("?")[0]:
+                return  # such as a session id, which would give each link anew
         if not self.folder:
             self.folder = start_folder(url, page.url, links)
-            links += self.sitemap_links()
+            links += self.sitemap_links() + self.older()
         for link in links:
             self.consider(link)
+
+    def keep(self, url: str, page: Page, response: Response) -> str:
+        """Store each text once. Gives the URL that it is stored under."""
+        text = hash((page.title, page.content))
+        if text not in self.texts and self.folder:
+            self.store(page, response)
+        elif text not in self.texts:
+            self.start = page, response
+        first = self.texts.setdefault(text, page.url)
+        self.leads_to |= dict.fromkeys({url, page.url} - {first}, first)
+        return first
+
+    def settle(self) -> None:
+        """Tell a site that has changed from one that answers everything with a maintenance or login page."""
+        older = set(self.older()) - self.gone
+        arrivals = Counter(first for url, first in self.leads_to.items() if url in older)
+        if self.start and not self.stored and len(older) > 1 and (arrivals or self.start[0].url not in older):
+            self.skip(self.name, "One page stands in place of all the others: the site may be down, or want a login.")
+            return
+        if self.start:
+            self.store(*self.start)
+        for url, first in self.leads_to.items():
+            store_alias(self.db, url, first)
+        self.gone |= {url for url, first in self.leads_to.items() if arrivals[first] == 1}  # it has moved there
+        if len(self.stored) >= len(older) / 2:  # the start URL now leads to another folder, such as a new version's
+            self.gone |= {url for url in older if not self.in_scope(url)}
 
     def consider(self, link: str) -> None:
         with suppress(WebSearchError):
@@ -4437,16 +4605,17 @@ class Crawl(Source):
             return b"".join(chunks).decode("utf-8", "replace")
         except WebSearchError as error:
             if error.kind != "refused" and not 400 <= error.status < 429:
-                self.skip(address, error.message, for_now=True)
+                self.skip(address, error.message)
             return ""
 
 
 def start_folder(asked: str, landed: str, links: Sequence[str]) -> str:
     """The folder to stay in. /docs means /docs/, and a start page that redirects deeper does not narrow it."""
-    asked, landed = asked.partition("?")[0], landed.partition("?")[0]
-    if any(link.startswith(landed + "/") for link in links):
-        return landed + "/"
-    return asked if asked.endswith("/") and landed.startswith(asked) else urljoin(landed, ".")
+    landed = landed.partition("?")[0]
+    named = urljoin(landed, urlsplit(asked).path.rstrip("/") + "/")  # on the host that the site itself prefers
+    if landed.startswith(named):
+        return named
+    return landed + "/" if any(link.startswith(landed + "/") for link in links) else urljoin(landed, ".")
 
 
 def build_index(client: Client, sources: Sequence[str], progress: Progress) -> tuple[str, bool]:
@@ -4489,9 +4658,8 @@ def quoted(text: str) -> str:
 
 
 def render_results(results: Results, budget: int) -> str:
-    filtered = any("outside the filters" in note for note in results.notes)
     opening = f"{len(results)} result{'s' * (len(results) != 1)} from {results.provider}."
-    if not results and not filtered:
+    if not results and not was_filtered_out(results):
         opening = f"Nothing matched at {results.provider}. Try fewer or other words."
     heads = []
     for number, hit in enumerate(results, 1):
@@ -4896,9 +5064,7 @@ def tool_result(text: str, failed: bool = False, page: Results | Page | None = N
     """Text only: given structuredContent as well, several clients hide the text from the model."""
     content = [{"type": "text", "text": well_formed(text)}]
     if isinstance(page, Page) and page.image:
-        import base64
-
-        content.append({"type": "image", "mimeType": page.media_type, "data": base64.b64encode(page.image).decode()})
+        content.append({"type": "image", "mimeType": page.media_type, "data": base64_of(page.image)})
     return {"content": content, "isError": failed}
 
 
@@ -5333,14 +5499,22 @@ def versions() -> Iterator[str]:
 
 
 def inherited_variables() -> dict[str, str]:
-    found = {name: os.getenv(name.lower()) or os.getenv(name) for name in NETWORK_VARIABLES.split()}
-    return present(found)
+    """What other programs' variables add to our settings, with each proxy's login masked however it was typed."""
+    found = present({name: os.getenv(name.lower()) or os.getenv(name) for name in NETWORK_VARIABLES.split()})
+    return {name: without_login(value) if "PROXY" in name else value for name, value in found.items()}
+
+
+def without_login(proxy: str) -> str:
+    return pattern(r"(?s)^(\w+://)?.*@").sub(r"\1***@", proxy)
 
 
 def contacts(client: Client) -> Iterator[str]:
     for name in client.providers:
         url = getattr(client.config, PROVIDERS[name].endpoint) if name in PROVIDERS else ""
         yield f"{name}: {':'.join(map(str, endpoint_of(url))) if url else 'no host; it is searched on this machine'}"
+    with suppress(WebSearchError):  # the versions have shown that requests is missing
+        for scheme in sorted(client.network.proxies.keys() & {"http", "https", "all"}):
+            yield f"proxy for {scheme}: {without_login(client.network.proxies[scheme])}"
     yield "pages: " + (", ".join(client.config.only_hosts) or "any public host that a caller names")
 
 
@@ -5367,6 +5541,8 @@ def doctor(client: Client, url: str | None, say: Progress) -> bool:
         say("\n  ".join([title, *lines]))
     checks: dict[str, Callable[[], object]]
     checks = {name: partial(client.search, "documentation", 1, provider=name) for name in client.providers}
+    if config.ca_bundle or config.client_cert:
+        checks["certificate files"] = partial(client.network.tls, False)
     checks |= {url: partial(client.fetch, url, fresh=True)} if url else {}
     say("Checks")
     for name, check in checks.items():
@@ -5438,7 +5614,7 @@ def parse_command_line(argv: Sequence[str]) -> Json:
             command.add_argument("url", nargs="?", help="a page to try as well")
         if name in argv:  # this takes a millisecond each time
             add_settings(command, "after ")
-    return vars(parser.parse_args(argv))
+    return vars(parser.parse_args([" " + word if word.startswith("-site:") else word for word in argv]))  # no flag
 
 
 def config_from(options: Json) -> Config:
