@@ -2721,8 +2721,8 @@ def declared_codec(body: bytes, content_type: str) -> str:
     header = pattern(r"""(?i)charset\s*=\s*["']?([\w.:-]+)""").search(content_type)
     if header and codec_for(header[1]):
         return codec_for(header[1])
-    if "json" in content_type:
-        return "utf-8"  # by its definition
+    if pattern("json|yaml|toml").search(content_type):
+        return "utf-8"  # by their definition
     head = pattern(r"(?s)<!--.*?(?:-->|\Z)|<script.*?(?:</script|\Z)").sub("", body[:CHUNK].decode("latin-1"))
     inner = pattern(DECLARED_CHARSET).search(head) if head.lstrip().startswith("<") or "html" in content_type else None
     codec = codec_for(inner[1] or inner[2]) if inner else ""

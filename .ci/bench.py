@@ -10,6 +10,7 @@ that one's interpreter in REFERENCE_PYTHON.
 import itertools
 import json
 import os
+import py_compile
 import random
 import re
 import subprocess
@@ -64,8 +65,11 @@ def server(samples):
     pages = random.Random(1).sample([sample for sample in samples if "<script" in sample.html], 41)
     site = Site(lambda request: (HTML, pages[int(request.path[1:])].html.encode()))
     peer = [os.environ.get("REFERENCE_PYTHON", sys.executable), "-m", "mcp_server_fetch"]
+    scratch = tempfile.TemporaryDirectory()
+    bytecode = py_compile.compile(product.__file__, f"{scratch.name}/server.pyc")  # as an installed command has it
     servers = {
         "ours": ([*OURS, "--stdio", *LOOPBACK], "web_fetch"),
+        "ours, as bytecode": ([sys.executable, bytecode, "--stdio", *LOOPBACK], "web_fetch"),
         "mcp-server-fetch": ([*peer, "--ignore-robots-txt", "--allow-private-ips"], "fetch"),
     }
     figures = {}
@@ -80,7 +84,8 @@ def server(samples):
                 for n in range(len(pages))
             ]
         figures[name] = [*map(median, zip(*starts)), median(fetches)]
-    figures["ratio"] = [theirs / ours for ours, theirs in zip(*figures.values())]
+    for name in ("ours", "ours, as bytecode"):
+        figures[f"ratio, {name}"] = [theirs / ours for ours, theirs in zip(figures[name], figures["mcp-server-fetch"])]
     show(
         "Over stdio, medians",
         [["", "start to tools/list, ms", "idle MB", "fetch, ms"], *([n, *row] for n, row in figures.items())],
