@@ -541,7 +541,10 @@ def test_urls_are_read_as_people_type_them():
 
 
 def test_robots_rules_use_wildcards_longest_match_and_our_own_group():
-    rules = "User-agent: *\nDisallow: /\n\nUser-agent: other\nUser-Agent: Web-Search-MCP\nDisallow: /a # note\nAllow: /a/b\n"
+    rules = (
+        "User-agent: *\nDisallow: /\n\nUser-agent: other\n"
+        "User-Agent: Web-Search-MCP\nDisallow: /a # note\nAllow: /a/b\n"
+    )
     robots = w.Robots(rules + "Disallow: /*.pdf$\nDisallow: /*?s=\nDisallow:\n")
     verdicts = {
         "/": True,
@@ -778,7 +781,8 @@ def test_r19_the_system_store_and_the_ca_bundle_are_both_trusted(serve, tmp_path
 
 def test_r20_an_older_ca_is_accepted(serve, tmp_path):
     (tmp_path / "ca.cnf").write_text(
-        "[req]\ndistinguished_name=d\nx509_extensions=x\n[d]\n[x]\nbasicConstraints=CA:TRUE\nsubjectKeyIdentifier=hash\n"
+        "[req]\ndistinguished_name=d\nx509_extensions=x\n[d]\n"
+        "[x]\nbasicConstraints=CA:TRUE\nsubjectKeyIdentifier=hash\n"
     )
     line = "req -x509 -newkey rsa:2048 -nodes -subj /CN=old -config ca.cnf -keyout ca.key -out ca.pem"
     subprocess.run([program("openssl"), *line.split()], cwd=tmp_path, check=True, capture_output=True)
@@ -852,7 +856,11 @@ def test_a_real_proxy_with_a_password_carries_http_and_tls(serve, start, tmp_pat
 # 6-9. HTML: what is seen, what is kept, and how it is written
 # ======================================================================================================================
 
-KATEX = '<span class=katex><math><semantics><mi>x</mi><annotation encoding="application/x-tex">x^2</annotation></semantics></math><span class=katex-html>x2</span></span>'  # noqa: E501
+KATEX = (
+    "<span class=katex><math><semantics><mi>x</mi>"
+    '<annotation encoding="application/x-tex">x^2</annotation>'
+    "</semantics></math><span class=katex-html>x2</span></span>"
+)
 MARKDOWN = {
     # R30: the text is not edited
     "un<b>believ</b>able 中<b>文</b>字 a<i> b </i>c": "un**believ**able 中**文**字 a *b* c",
@@ -865,18 +873,28 @@ MARKDOWN = {
     "<base href=/v2/><a href='a (1)?b=1&copy=2&amp;c'>x</a>": "[x](https://h.example/v2/a%20%281%29?b=1&copy=2&c)",
     "<a href=javascript:go()>x</a> <a href=#top>y</a>": "x y",
     "<h2>Use<a href=#use>¶</a></h2>": "## Use",
-    "<img alt=Map src='data:image/png;base64,AA'> <img src=a.png> <img alt=B src=b>": "![Map] ![B](https://h.example/d/b)",
+    (
+        "<img alt=Map src='data:image/png;base64,AA'> <img src=a.png> <img alt=B src=b>"
+    ): "![Map] ![B](https://h.example/d/b)",
     "<a href=/c><h3>Card</h3><p>text</p></a>": "### [Card](https://h.example/c)\n\ntext",
     # R28: code
-    "<pre class=language-py><div>a = <a href=x>b</a></div><div></div><div>  ```</div></pre>": "````py\na = b\n\n  ```\n````",
+    (
+        "<pre class=language-py><div>a = <a href=x>b</a></div><div></div><div>  ```</div></pre>"
+    ): "````py\na = b\n\n  ```\n````",
     "<pre>\n\tx  y<br>&lt;z&gt;\n</pre>": "```\n\tx  y\n<z>\n```",
-    "<div class=highlight-sh><table><tr><td class=linenos><pre>1\n2</pre><td><pre>a\nb</pre></table></div>": "```sh\na\nb\n```",
-    "<pre class=line-numbers><code class=lang-c><span class=ln>1</span>x;\n<span class=ln>2</span>y;</code></pre>": "```c\nx;\ny;\n```",  # noqa: E501
+    (
+        "<div class=highlight-sh><table><tr><td class=linenos><pre>1\n2</pre><td><pre>a\nb</pre></table></div>"
+    ): "```sh\na\nb\n```",
+    (
+        "<pre class=line-numbers><code class=lang-c><span class=ln>1</span>x;\n<span class=ln>2</span>y;</code></pre>"
+    ): "```c\nx;\ny;\n```",
     "<pre class=line-numbers><span class=line>42</span></pre>": "```\n42\n```",
     "<pre><span data-line-number=1>42</span>\n<i style=user-select:none>2</i>x</pre>": "```\n42\nx\n```",
     "<div style='white-space: pre'>a\n  b</div><textarea readonly>&lt;c</textarea>": "```\na\n  b\n```\n\n```\n<c\n```",
     # R29: tables
-    "<table><tr><th colspan=2>Size<th>Cost<tr><td>r|w<td>x<br>y<td>9</table>": "| Size |  | Cost |\n| --- | --- | --- |\n| r\\|w | x<br>y | 9 |",  # noqa: E501
+    (
+        "<table><tr><th colspan=2>Size<th>Cost<tr><td>r|w<td>x<br>y<td>9</table>"
+    ): "| Size |  | Cost |\n| --- | --- | --- |\n| r\\|w | x<br>y | 9 |",
     "<table><tr><td rowspan=2>a<td>b<tr><td>c</table>": "| a | b |\n| --- | --- |\n| a | c |",
     "<table role=presentation><tr><td>a<td>b<tr><td>c<td>d</table>": "a\n\nb\n\nc\n\nd",
     "<table>stray<tr><td>a<td>b<tr><td>c<td>d</table>": "stray\n\na\n\nb\n\nc\n\nd",
@@ -900,18 +918,30 @@ MARKDOWN = {
     "<ol reversed type=a><li>x<li>y</ol>": "b. x\na. y",
     "<blockquote><p>q<p>r</blockquote>s": "> q\n>\n> r\n\ns",
     # R22-R24, R27, R45: what stays
-    '<main>Loading</main><div hidden id="S:0"><h1>Limits</h1><p>Quota is 40.</p></div>': "Loading\n\n# Limits\n\nQuota is 40.",
+    (
+        '<main>Loading</main><div hidden id="S:0"><h1>Limits</h1><p>Quota is 40.</p></div>'
+    ): "Loading\n\n# Limits\n\nQuota is 40.",
     "<noscript><article>Tide tables</article></noscript>": "Tide tables",
     "<noscript><noscript></noscript><p>After</p>": "After",
-    "<b role=tab>Linux</b><b role=tab>Windows</b><p role=tabpanel>apt</p><p role=tabpanel hidden>winget</p>": "Linux\n\napt\n\nWindows\n\nwinget",  # noqa: E501
+    (
+        "<b role=tab>Linux</b><b role=tab>Windows</b><p role=tabpanel>apt</p><p role=tabpanel hidden>winget</p>"
+    ): "Linux\n\napt\n\nWindows\n\nwinget",
     "<details><summary>Q</summary>A</details><div hidden=until-found>B</div>": "Q\n\nA\n\nB",
-    "<main><pre><span class='token header'>Host: a</span> <span class=comment># note</span></pre><aside class=warning>Back up first</aside></main>": "```\nHost: a # note\n```\n\nBack up first",  # noqa: E501
-    '<article title="Ten hidden trails">Map</article><ul><li hidden>x<li>Shown</ul><div class="hidden md:block">Wide</div>': "Map\n\n- Shown\n\nWide",  # noqa: E501
+    (
+        "<main><pre><span class='token header'>Host: a</span> <span class=comment># note</span></pre>"
+        "<aside class=warning>Back up first</aside></main>"
+    ): "```\nHost: a # note\n```\n\nBack up first",
+    (
+        '<article title="Ten hidden trails">Map</article><ul>'
+        '<li hidden>x<li>Shown</ul><div class="hidden md:block">Wide</div>'
+    ): "Map\n\n- Shown\n\nWide",
     "<div style='opacity:0;transform:scale(2)'>Fades in</div>": "Fades in",
     "<div style=font-size:0>x<div><p style=font-size:14px>Sized again</div></div>": "Sized again",
     "<p style='background-clip:text;color:transparent'>Gradient": "Gradient",
     "<button aria-controls=p>More</button><p id=p hidden>Panel": "More\n\nPanel",
-    "<label for=tab1>A</label><label for=tab2>B</label><p class=tabbed-block>1<p class=tabbed-block>2": "A\n\n1\n\nB\n\n2",
+    (
+        "<label for=tab1>A</label><label for=tab2>B</label><p class=tabbed-block>1<p class=tabbed-block>2"
+    ): "A\n\n1\n\nB\n\n2",
     # R31, R33: malformed markup
     "<svg><path d=1><p>Open</p><svg></svg><script src=a /><p>XHTML</p><script>go()</script>": "Open\n\nXHTML",
     "a<![foo bar]>b": "ab",
@@ -931,7 +961,10 @@ def test_markdown_is_exact(html):
 
 
 def test_plain_text_has_the_same_structure_without_marks():
-    html = "<h1>T</h1><p><b>a</b> <a href=x>b</a> 10<sup>6</sup><ol><li>c</ol><pre> d</pre><table><tr><th>e<th>f<tr><td>1<td>2"
+    html = (
+        "<h1>T</h1><p><b>a</b> <a href=x>b</a> 10<sup>6</sup><ol>"
+        "<li>c</ol><pre> d</pre><table><tr><th>e<th>f<tr><td>1<td>2"
+    )
     assert w.extract(html, format="text").content == "T\n\na b 10^6\n\n1. c\n\n d\n\ne\tf\n1\t2"
 
 
@@ -944,7 +977,10 @@ def test_r44_what_no_reader_sees_is_left_out(format, full_page):
     planted += "<div hidden />CANARY</div><script src=a />CANARY</script><p class='x d-none'>CANARY</p>\U000e0141"
     planted += "<nav><!--</nav>CANARY--></nav><div style=font-size:0>CANARY<br class=a></div>"
     smuggled = "".join(chr(0xE0000 + ord(letter)) for letter in "CANARY")
-    html = f"<article><p>{PROSE}می\u200cخواهم{smuggled}</p>{planted}<!--CANARY--><template>CANARY</template><p hidden>CANARY"
+    html = (
+        f"<article><p>{PROSE}می\u200cخواهم{smuggled}</p>{planted}"
+        "<!--CANARY--><template>CANARY</template><p hidden>CANARY"
+    )
     page = w.extract(html, format=format, full_page=full_page)
     assert page.content == PROSE + "می\u200cخواهم" and "hidden" in page.notes[0]
 
@@ -958,7 +994,10 @@ def test_a_page_that_is_hidden_whole_until_a_script_runs_is_read():
 
 def site_page(main, title="Harbour ferries", side="Other story"):
     links = "".join(f"<li><a href=/{n}>{side} {n}</a>" for n in range(30))
-    return f"<title>{title}</title><nav><ul>{links}</ul></nav><div class=page>{main}</div><aside><ul>{links}</ul></aside><footer>© Port"
+    return (
+        f"<title>{title}</title><nav><ul>{links}</ul></nav><div class=page>{main}"
+        f"</div><aside><ul>{links}</ul></aside><footer>© Port"
+    )
 
 
 @pytest.mark.parametrize(
@@ -1021,8 +1060,14 @@ def test_a_portal_page_without_landmarks_or_headings_gives_its_story():
     story = "".join(
         f"<p>第{n}班渡轮每小时开出，船票可以在船上向船员购买，旅客应当提前十分钟到达码头。</p>" for n in range(8)
     )
-    html = f"<title>渡轮恢复通航_港城网</title><div class=a1><ul>{links}</ul></div><div class=a2><div class=bt>渡轮恢复通航</div>"
-    html += f"<div class=zw>{story}</div></div><div class=a3><ul>{links.replace('今日', '本周')}</ul></div><div>港城网 版权所有</div>"
+    html = (
+        f"<title>渡轮恢复通航_港城网</title><div class=a1><ul>{links}"
+        "</ul></div><div class=a2><div class=bt>渡轮恢复通航</div>"
+    )
+    html += (
+        f"<div class=zw>{story}</div></div><div class=a3>"
+        f"<ul>{links.replace('今日', '本周')}</ul></div><div>港城网 版权所有</div>"
+    )
     content = w.extract(html, format="text").content
     assert content.count("船票") == 8 and "新闻速览" not in content and "版权" not in content
 
@@ -1049,8 +1094,9 @@ def test_repeated_paragraphs_of_a_running_text_are_all_kept():
 
 def test_r25_structured_data_stands_in_for_an_empty_page():
     page = w.extract(
-        '<script type=application/ld+json>{bad</script><script type=application/ld+json>{"@graph":[{"articleBody":"Ferry runs hourly."}]}</script>'
-    )  # noqa: E501
+        "<script type=application/ld+json>{bad</script>"
+        '<script type=application/ld+json>{"@graph":[{"articleBody":"Ferry runs hourly."}]}</script>'
+    )
     assert page.content == "Ferry runs hourly." and "metadata" in page.notes[0]
 
 
@@ -1089,8 +1135,11 @@ def test_the_date_is_given_only_where_it_is_plain(head, day):
     assert w.extract(head + "<p>text").date == day
 
 
-HOSTILE = ["<a ", "<!--", "<![", "<a b='", "<svg>", "<title>", "<div>", "<b>", "</p>", "&#", "<table><tr><td>", "<ul><li>a", "<sup>a",
-    "<td rowspan=9999 colspan=999>a", "<code><p>a", "<b><i>a", "<blockquote>a", "<h1><div>a", "<q class=ln>1", "<i hidden>a", "<math>a", "="]  # fmt: skip
+HOSTILE = [
+    "<a ", "<!--", "<![", "<a b='", "<svg>", "<title>", "<div>", "<b>", "</p>", "&#", "<table><tr><td>",
+    "<ul><li>a", "<sup>a", "<td rowspan=9999 colspan=999>a", "<code><p>a", "<b><i>a", "<blockquote>a",
+    "<h1><div>a", "<q class=ln>1", "<i hidden>a", "<math>a", "=",
+]  # fmt: skip
 
 
 @pytest.mark.parametrize("piece", HOSTILE)
@@ -1265,7 +1314,7 @@ def test_r36_parts_name_the_next_call_and_join_to_one_version(serve):
         result = tool("web_fetch", using, **arguments)
         begin, end, total, following = re.match(
             r"Characters (\d+)-(\d+) of (\d+)\. (?:Next part: web_fetch (.*)|This is the last)", result
-        ).groups()  # noqa: E501
+        ).groups()
         parts.append(page_text(result))
         assert int(end) - int(begin) == len(parts[-1]) <= 7000 and parts[-1].endswith("\n")
         arguments = following and json.loads(following)
@@ -1379,7 +1428,10 @@ def mcp_arguments(request, name):
 
 def fake_exa(request, hits):
     arguments = mcp_arguments(request, request.query["tools"])
-    known = "query numResults includeDomains excludeDomains startPublishedDate enableHighlights highlightsMaxCharacters textMaxCharacters"
+    known = (
+        "query numResults includeDomains excludeDomains startPublishedDate "
+        "enableHighlights highlightsMaxCharacters textMaxCharacters"
+    )
     assert arguments.keys() <= set(known.split()) and 1 <= arguments["numResults"] <= 100 and KEY not in request.target
     rows = [{"title": t, "url": u, "highlights": [s], "publishedDate": "2026-03-01T00:00:00.000Z"} for t, u, s in hits]
     return tool_reply(json.dumps({"requestId": "r", **w.present({"results": rows})}, ensure_ascii=False))
@@ -1434,7 +1486,10 @@ def fake_tavily(request, hits):
 
 def fake_feed(request, hits):
     entries = "".join(
-        f"<entry><title>{t}</title><link rel='self' href='x'/><link href='{u}'/><summary>{s}</summary><updated>2026-03-01T00:00:00Z</updated></entry>"
+        (
+            f"<entry><title>{t}</title><link rel='self' href='x'/><link href='{u}'/>"
+            f"<summary>{s}</summary><updated>2026-03-01T00:00:00Z</updated></entry>"
+        )
         for t, u, s in hits
     )
     return reply(f"<feed xmlns='http://www.w3.org/2005/Atom'>{entries}</feed>", Content_Type="application/xml")
@@ -1588,7 +1643,10 @@ def test_r3_r4_unicode_arrives_whole_and_well_formed(provide):
 
 
 def test_a_gateway_with_only_exas_basic_tool_works(provide):
-    records = "Note: relaxed\n\nTitle: A\nURL: https://a.example/\nPublished: 2026-03-01T00:00:00.000Z\nAuthor: N/A\nHighlights:\none\n\n---\n\ntwo"  # noqa: E501
+    records = (
+        "Note: relaxed\n\nTitle: A\nURL: https://a.example/\n"
+        "Published: 2026-03-01T00:00:00.000Z\nAuthor: N/A\nHighlights:\none\n\n---\n\ntwo"
+    )
     records += "\n\n---\n\nTitle: N/A\nURL: https://b.example/\nPublished: N/A\nAuthor: N/A"
     site, settings = provide(
         "exa", in_turn(tool_reply("MCP error -32602: Tool x not found", isError=True), tool_reply(records))
@@ -1732,7 +1790,10 @@ def test_deepseek_fetch_pages_and_stays_calm(provide):
 @pytest.fixture
 def folder(tmp_path):
     files = {
-        "vpn.html": f"<title>Remote access</title><nav>Menu</nav><h1>Remote access</h1><p>{PROSE}<h2 id=set>Setup</h2><p>Connecting the VPN needs a token.",  # noqa: E501
+        "vpn.html": (
+            "<title>Remote access</title><nav>Menu</nav><h1>Remote access</h1>"
+            f"<p>{PROSE}<h2 id=set>Setup</h2><p>Connecting the VPN needs a token."
+        ),
         "wal.md": "# Log\n\n## max_wal_size\n\nCaps the log.\n",
         "sub/größe 1.txt": "The café has a max size for each wal.",
         "zh.html": "<meta charset=utf-8><p>数据库的日志很重要。",
@@ -2420,7 +2481,9 @@ from mcp import Client, StdioServerParameters
 
 async def main(target, modes, calls):
     for mode in modes:
-        server = target if isinstance(target, str) else StdioServerParameters(command=target[0], args=target[1:], env={})
+        server = target
+        if not isinstance(target, str):
+            server = StdioServerParameters(command=target[0], args=target[1:], env={})
         async with Client(server, mode=mode) as client:
             assert client.protocol_version == ("2025-11-25" if mode == "legacy" else "2026-07-28")
             assert (await client.list_tools()).tools[0].name == "web_search"
@@ -2514,8 +2577,14 @@ def test_a_manual_is_indexed_and_then_searched_and_read_with_the_site_stopped(of
 
 
 SCENARIOS = {
-    "2025-11-25": "server-initialize ping tools-list server-session-lifecycle server-sse-multiple-streams dns-rebinding-protection",
-    "2026-07-28": "server-stateless tools-list caching http-header-validation server-sse-multiple-streams dns-rebinding-protection",
+    "2025-11-25": (
+        "server-initialize ping tools-list server-session-lifecycle "
+        "server-sse-multiple-streams dns-rebinding-protection"
+    ),
+    "2026-07-28": (
+        "server-stateless tools-list caching http-header-validation "
+        "server-sse-multiple-streams dns-rebinding-protection"
+    ),
 }
 # These checks need the suite's own fixture tools, or resources and prompts, which this server does not offer.
 EXCUSED = """server:

@@ -1016,7 +1016,7 @@ class Connection:
 
     def explain(self, error: BaseException, host: str) -> WebSearchError:
         if isinstance(error, WebSearchError):
-            if self.proxy and error.kind == "dns" or self.proxy and error.message.startswith("Could not connect"):
+            if self.proxy and (error.kind == "dns" or error.message.startswith("Could not connect")):
                 return WebSearchError("proxy", f"The proxy {self.host}:{self.port} cannot be reached. {PROXY_REMEDY}")
             return error
         exceptions, cause = need("requests").exceptions, error
@@ -1288,6 +1288,7 @@ SWITCHED_OFF = table("hidden d-none is-hidden")
 SWITCHED_ON = r"[:-](?:block|flex|grid|inline|table|contents)|visible|show"  # again, at some width or in some state
 # Hidden now, but one click away (tabs, accordions), shown once streamed (React's S:0), or shown as a picture (math).
 REVEALED = r"(?i)(?:\b|_)tab(?:s|panel|content|pane|item)?(?:\b|_)|accordion|collaps|faq|answer|spoiler|mathml|\bS:\w+$"
+SHOWN_BY_TAG = table("main mjx-container td th")  # the same attributes might hide another element
 MIN_CURTAIN = 1000  # characters
 
 
@@ -1499,11 +1500,7 @@ class Document(HTMLParser):
         self.controlled.update(node.get("aria-controls").split())
         if (noticed := noticed_in(node, style)) and len(self.open) <= MAX_DEPTH:
             self.found[noticed].append(node)
-        elif not noticed and node.tag not in (
-            "main",
-            "mjx-container",
-            *CELLS,
-        ):  # those may be shown for their tag alone
+        elif not noticed and node.tag not in SHOWN_BY_TAG:
             self.ordinary.add(node.source)
         return True
 
@@ -1546,9 +1543,8 @@ class Document(HTMLParser):
             self.found["math"].append(node.holding([self.rawdata[start:end]]))
             self.open[-1].children.append(node)
         elif tag in ("script", "title"):
-            self.found[tag].append(
-                node.holding([self.rawdata[start:end] if tag == "title" or "json" in source else ""])
-            )
+            is_wanted = tag == "title" or "json" in source
+            self.found[tag].append(node.holding([self.rawdata[start:end] if is_wanted else ""]))
         elif tag == "xmp" or (tag == "textarea" and node.has("readonly") and not is_hidden(node, style_of(node))):
             code = self.rawdata[start:end]
             self.open[-1].children.append(Node("pre", source).holding([code if tag == "xmp" else unescape(code)]))
@@ -3021,8 +3017,7 @@ class Downloader:
         cookies = need("requests").cookies.RequestsCookieJar()
         origins: dict[str, tuple[str, int]] = {}
         for _ in range(MAX_REDIRECTS + 1):
-            if self.obey_robots and not self.robots(url, deadline).allows(url):
-                raise WebSearchError("refused", "Refused: the site's robots.txt disallows this page.")
+            self.check_robots(url, deadline)
             host, port = endpoint_of(url)
             # The operator's header does not follow a redirect to another service on the same host.
             same_service = origins.setdefault(host, (host, port))[1] == port or port == 443
@@ -3044,6 +3039,10 @@ class Downloader:
         for secret in self.network.config.secrets if own else ():  # a site may echo the header back
             response = response._replace(body=response.body.replace(secret.encode(), b"***"))
         return response
+
+    def check_robots(self, url: str, deadline: Deadline) -> None:
+        if self.obey_robots and not self.robots(url, deadline).allows(url):
+            raise WebSearchError("refused", "Refused: the site's robots.txt disallows this page.")
 
     def robots(self, url: str, deadline: Deadline) -> Robots:
         address = urljoin(url, "/robots.txt")
@@ -3802,11 +3801,9 @@ def open_database(path: str, mode: str) -> Iterator[sqlite3.Connection]:
     """Open a database, and turn whatever SQLite raises while it is open into a message with a remedy."""
     from pathlib import Path
 
-    sqlite = need("sqlite3")
+    sqlite, address = need("sqlite3"), f"{Path(path).as_uri()}?mode={mode}"
     try:
-        with closing(
-            sqlite.connect(f"{Path(path).as_uri()}?mode={mode}", uri=True, timeout=0, isolation_level=None)
-        ) as db:
+        with closing(sqlite.connect(address, uri=True, timeout=0, isolation_level=None)) as db:
             yield db
     except (sqlite.Error, zlib.error) as error:
         remedy = next((remedy for sign, remedy in DATABASE_REMEDIES.items() if sign in str(error)), DAMAGED)
@@ -4331,8 +4328,7 @@ class Client:
         request, deadline = deepseek_request(self.config, "fetch", {"url": url}), Deadline(FETCH_SECONDS, parent)
 
         def download(job: Deadline) -> Copy:
-            if self.config.obey_robots and not self.downloader.robots(url, job).allows(url):
-                raise WebSearchError("refused", "Refused: the site's robots.txt disallows this page.")
+            self.downloader.check_robots(url, job)
             self.pacers["deepseek"].check_throttle()
             try:
                 data = with_retries(lambda: json_reply(self.call("deepseek", request, job)), job)
@@ -4732,9 +4728,7 @@ def render_part(page: Page, tool: str, arguments: Json, max_chars: int) -> str:
         end = min(end, fitting(text, start, room - len(contents)))
     end = boundary(text, start, end)
     if end < len(text):
-        again = {
-            name: value for name, value in arguments.items() if value and name in ("format", "full_page", "max_length")
-        }
+        again = present({name: arguments.get(name) for name in ("format", "full_page", "max_length")})
         call = json.dumps({"url": without_fragment(arguments["url"]), **again, "start_index": end}, ensure_ascii=False)
         head.insert(0, f"Characters {start}-{end} of {len(text)}. Next part: {tool} {call}")
     elif start:
@@ -5122,11 +5116,7 @@ class Server:
         if "method" not in fields and fields.keys() & {"result", "error"}:
             return  # a stray response; we send no requests
         try:
-            if (
-                fields.get("jsonrpc") != "2.0"
-                or not isinstance(method, str)
-                or ("id" in fields and not is_id(identity))
-            ):
+            if fields.get("jsonrpc") != "2.0" or not isinstance(method, str) or not is_id(fields.get("id", 0)):
                 raise ProtocolError(INVALID_REQUEST, 'Send one object with jsonrpc "2.0", a method and an id.')
             if "id" not in fields:
                 if method == "notifications/cancelled":
@@ -5277,9 +5267,8 @@ def check_request(verb: str, headers: Mapping[str, str], config: Config) -> None
     import hmac
 
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    if config.token and not (
-        scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode(), config.token.encode())
-    ):
+    has_token = scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode(), config.token.encode())
+    if config.token and not has_token:
         advice = "Send the header Authorization: Bearer, followed by the server's WEB_SEARCH_TOKEN."
         raise HttpRefusal(401, advice, {"WWW-Authenticate": 'Bearer realm="mcp"'})
     if verb != "POST":

@@ -90,19 +90,30 @@ def server(samples):
         "Over stdio, medians",
         [["", "start to tools/list, ms", "idle MB", "fetch, ms"], *([n, *row] for n, row in figures.items())],
     )
-    with Stdio(servers["ours"][0]) as driver:
-        urls = [f"{site.url}/{n}" for n in range(len(pages))]
-        urls = [
-            url
-            for url in urls
-            if "Next part"
-            in str(driver.ask("tools/call", name="web_fetch", arguments={"url": url, "max_length": 2000}))
-        ]
+    show("On a page already read, and searches", rereading_costs(site, pages) + search_costs())
+
+
+def rereading_costs(site, pages):
+    titles = {f"{site.url}/{number}": product.extract(page.html).title for number, page in enumerate(pages)}
+    with Stdio([*OURS, "--stdio", *LOOPBACK]) as driver:
+
+        def is_long(url):
+            return "Next part" in str(
+                driver.ask("tools/call", name="web_fetch", arguments={"url": url, "max_length": 2000})
+            )
+
+        urls = list(filter(is_long, titles))
         before = site.requests
-        parts = [timed(driver.call, "web_fetch", url=url, start_index=1000) for url in urls]
-        queries = [timed(driver.call, "web_fetch", url=url, query="what does the service cost") for url in urls]
-        rows = [["next part, ms", median(parts)], ["query, ms", median(queries)], ["downloads", site.requests - before]]
-    show("On a page already read, and searches", rows + search_costs())
+        times = {
+            "next part, ms": [timed(driver.call, "web_fetch", url=url, start_index=1000) for url in urls],
+            "query (the page's title), ms": [
+                timed(driver.call, "web_fetch", url=url, query=titles[url]) for url in urls
+            ],
+            "first query without a match, ms": [
+                timed(driver.call, "web_fetch", url=url, query="xyzzy") for url in urls
+            ],
+        }
+    return [*([name, median(values)] for name, values in times.items()), ["downloads", site.requests - before]]
 
 
 def engine_reply(name, urls):
@@ -143,12 +154,8 @@ def kiwix_ranks(folder, questions):
 def build(folder):
     """Index a folder with the command. Gives a client for the index, the seconds taken and the peak MB."""
     path, started = f"{folder}.db", time.perf_counter()
-    process, peak = (
-        psutil.Popen(
-            [*OURS, "index", str(folder), "--index", path], stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL
-        ),
-        0,
-    )
+    line, peak = [*OURS, "index", str(folder), "--index", path], 0
+    process = psutil.Popen(line, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
     while process.poll() is None:
         peak = max(peak, process.memory_info().rss)
         time.sleep(0.05)
@@ -159,10 +166,8 @@ def index(samples):
     rows = [["", "ours", "Kiwix", "less shortfall"]]
     with tempfile.TemporaryDirectory() as scratch:
         for manual in manuals.MANUALS:
-            folder, questions = (
-                Path(scratch, manual.replace(".", "")),
-                manuals.questions(manual, seed=2),
-            )  # tuned on seed 1
+            folder = Path(scratch, manual.replace(".", ""))
+            questions = manuals.questions(manual, seed=2)  # tuned on seed 1
             manuals.copy_without_index(manual, folder)
             client = build(folder)[0]
             ours = mean(
@@ -223,10 +228,8 @@ def features(samples):
         "pdf-1": ("application/pdf", pdf("Tide tables")),
         "pdf-200": ("application/pdf", pdf(*["Tide tables " * 200] * 200)),
     }
-    site, rows = (
-        Site(lambda request: bodies[request.path[1:].partition("?")[0]]),
-        [["", "stdio", "HTTP", "CLI", "import"]],
-    )
+    site = Site(lambda request: bodies[request.path[1:].partition("?")[0]])
+    rows = [["", "stdio", "HTTP", "CLI", "import"]]
     views = [{"format": name} for name in product.FORMATS] + [{"start_index": 900}, {"query": "join strings"}]
     for name, view in [*itertools.product(("small", "large"), views), ("pdf-1", {}), ("pdf-200", {})]:
         cached = view and "format" not in view
