@@ -1357,6 +1357,12 @@ def test_passages_come_in_page_order_with_true_offsets():
     assert all(page.content[p.start : p.end].strip("\n") == p.text for p in found)
 
 
+def test_a_small_reply_still_finishes_the_best_paragraph():
+    answer = "The isabs test " + "goes on and " * 16 + "ends here."
+    page = w.extract(f"<p>{PROSE}<h2>isabs</h2><p>{answer}<h2>Other</h2><p>isabs isabs {PROSE * 9}", full_page=True)
+    assert answer in w.passages(page, "isabs", 600)[0].text
+
+
 def test_definitions_in_the_python_manual_are_found():
     require(PYTHON_DOCS.is_dir(), "python3.11-doc")
     hits = []

@@ -3232,11 +3232,12 @@ def choose_passages(page: Page, ranked: Sequence[Span], budget: int, overhead: i
     """Fill a budget with the best passages, in page order and with neighbours joined."""
     chosen: list[Span] = []
     for start, end in ranked:
-        limit = fitting(page.content, start, min(max(1, budget - overhead), 2 * (end - start)))
+        budget -= 0 if chosen and chosen[-1][1] == start else overhead  # neighbours share one label
+        limit = fitting(page.content, start, min(max(1, budget), 2 * (end - start)))
         if limit < end and chosen:
             break
         chosen.append((start, end if limit >= end else boundary(page.content, start, limit)))
-        budget -= overhead + end - start + cjk_count(page.content[start:end])
+        budget -= end - start + cjk_count(page.content[start:end])
     joined: list[Span] = []
     for start, end in sorted(chosen):
         joined.append((joined.pop()[0] if joined and joined[-1][1] == start else start, end))
@@ -3249,7 +3250,8 @@ def passages(page: Page, query: str, max_length: int = 4000) -> list[Passage]:
     lines = [word_line(page.content[start:end]) for start, end in spans]
     ranked = rank_passages(page, query, spans, lines)
     following = [span for span in spans if ranked and span[0] == ranked[0][1]]  # an answer often runs on
-    order = list(dict.fromkeys([*ranked[:2], *following, *ranked[2:]]))
+    place = 2 if following and page.content.endswith("\n", 0, following[0][0]) else 1  # first, if it ends a paragraph
+    order = list(dict.fromkeys([*ranked[:place], *following, *ranked[place:]]))
     return choose_passages(page, order, max_length, overhead=min(150, max_length // 4))
 
 
