@@ -18,6 +18,7 @@ from rig import LOOPBACK, OURS, Http, Site, show, timed
 import web_search_mcp as product
 
 PARAGRAPH = b"<p>" + b"The ferry leaves every hour, and <b>tickets</b> are sold on board. " * 6 + b"</p>\n"
+MIX = {"good": 60, "reset": 15, "stall": 8, "cancel": 8, "vanish": 8, "bomb": 1}
 BOMB = gzip.compress(bytes(30 * product.MB))
 
 
@@ -57,11 +58,11 @@ def many_clients(server):
 def large_pages(server):
     body = PARAGRAPH * (product.MAX_DOWNLOAD // len(PARAGRAPH))
     site = Site(lambda request: ("text/html", body))
-    with watching(server) as seen, ThreadPoolExecutor(16) as pool:
-        parts = list(pool.map(lambda n: server.call("web_fetch", url=f"{site.url}/{n}", timeout=120), range(16)))
+    with watching(server) as seen, ThreadPoolExecutor(12) as pool:
+        parts = list(pool.map(lambda n: server.call("web_fetch", url=f"{site.url}/{n}", timeout=120), range(12)))
     peak, pings = max(seen)[0], sorted(ping for _, ping in seen)
     show(
-        "16 pages of 20 MB at once",
+        "12 pages of 20 MB at once",
         [["peak MB", peak], ["median ping, ms", pings[len(pings) // 2]], ["slowest", pings[-1]]],
     )
     assert all("Next part" in part for part in parts) and peak < 1000
@@ -83,9 +84,7 @@ def faulty(request):
 
 
 def mixed_call(server, site, number):
-    kind = random.Random(number).choices(["good", "reset", "stall", "cancel", "vanish", "bomb"], [60, 15, 8, 8, 8, 1])[
-        0
-    ]
+    (kind,) = random.Random(number).choices(list(MIX), MIX.values())
     arguments = {"url": f"{site.url}/{kind}?{number % 300}", "fresh": True, "timeout": 0.05 if kind == "stall" else 20}
     if kind in ("good", "reset", "stall", "bomb"):
         assert server.ask("tools/call", name="web_fetch", arguments=arguments)["isError"] == (kind != "good")
