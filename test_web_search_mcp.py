@@ -451,13 +451,15 @@ def test_a_config_shows_no_secret():
         exa_api_key=KEY, proxy="http://me:hunter2@p:1", search_url="http://h/?apikey=sesame1&q={searchTerms}"
     )
     assert not re.search("0123456789|hunter2|sesame1", repr(config))
+    for typed in ("ab+cd/12345==", "ab%2bcd%2F12345"):
+        assert "12345" not in repr(w.Config(exa_mcp_url=f"https://h/?key={typed}"))
     assert config.redact("Basic " + base64.b64encode(b"me:hunter2").decode()) == "Basic ***"
 
 
 def test_what_is_no_secret_is_not_masked_in_results(serve):
     text = "The engineering handbook: postgres://user:password@host"
     site = serve({"/": {"results": [{"url": "https://a.example/handbook", "snippet": text}]}})
-    url = site.url + "/?spaceKey=handbook&keywords={searchTerms}"
+    url = f"http://me:password@{site.place}/?spaceKey=handbook&keywords={{searchTerms}}"
     hit = client(search_url=url, headers="127.0.0.1 X-Team: engineering").search("x")[0]
     assert (hit.url, hit.snippet) == ("https://a.example/handbook", text)
 
@@ -1684,6 +1686,7 @@ def test_results_are_clean_single_and_cannot_pose_as_others(provide):
     [
         ("The <div> element, Vec<U> and <b>bold</b>", "The <div> element, Vec<U> and bold"),
         ("<span class='hit'>a</span><br>b<p>c</p>", "a b c"),
+        ("<h2>10<sup>6</sup></h2><img src=a.png>", "10^6"),
         ("Write `<b>x</b>` or &lt;p&gt;x&lt;/p&gt;", "Write `<b>x</b>` or <p>x</p>"),
     ],
 )
@@ -1930,14 +1933,28 @@ def test_a_site_that_is_down_in_part_or_whole_loses_nothing(serve, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "outage", ["notice", "redirect to a notice", "login", "sign-on elsewhere", "all but the start"]
+    "outage",
+    [
+        "notice",
+        "varying notice",
+        "notice beside the start",
+        "redirect to a notice",
+        "login",
+        "sign-on elsewhere",
+        "all but the start",
+    ],
 )
 def test_a_site_that_answers_with_one_page_for_all_loses_nothing(serve, tmp_path, outage):
     site, using = crawlable(serve), client(index=tmp_path / "i.db")
     w.build_index(using, [site.url + "/docs/"], print)
-    elsewhere, start_page = serve({"/in": "<p>Choose your account"}), site.routes["/docs/"]
+    elsewhere, start_page = (
+        serve({"*": lambda request: f"<p>Account {request.path}<a href=a>a</a><a href=b>b</a>"}),
+        site.routes["/docs/"],
+    )
     site.routes = {
         "notice": {"*": "<p>Back soon"},
+        "varying notice": {"*": lambda request: f"<title>Sorry</title><p>{request.path} is back soon"},
+        "notice beside the start": {"*": "<p>Back soon", "/docs/": start_page},
         "redirect to a notice": {"*": redirect("/docs/soon"), "/docs/soon": "<p>Back soon"},
         "login": {"*": redirect("/docs/in"), "/docs/in": "<p>Log in<input type=password>"},
         "sign-on elsewhere": {"*": redirect(elsewhere.url + "/in")},
@@ -1945,16 +1962,25 @@ def test_a_site_that_answers_with_one_page_for_all_loses_nothing(serve, tmp_path
     }[outage]
     with contextlib.suppress(w.WebSearchError):
         w.build_index(using, [site.url + "/docs/"], print)
-    assert sorted(names(using.search("common start soon account"))) == ["", "a.html", "lone"]
+    assert sorted(names(using.search("common start"))) == ["", "a.html", "lone"]
 
 
 def test_moved_and_removed_pages_leave_the_index_whichever_source_stored_them(serve, tmp_path):
     site, using = crawlable(serve), client(index=tmp_path / "i.db")
     w.build_index(using, [site.url + "/docs/lone"], print)
-    site.routes |= {"/docs/a.html": redirect("/docs/b.html"), "/docs/b.html": "<p>beta common"}
+    site.routes |= {"/docs/a.html": redirect("/docs/b.html", 301), "/docs/b.html": "<p>beta common"}
     site.routes |= {"/docs/lone": reply("", 410), "/docs/gone.html": reply("", 500), "/sitemap.xml": ""}
     w.build_index(using, [site.url + "/docs/"], print)
     assert names(using.search("common")) == ["b.html"] and "beta" in using.fetch(site.url + "/docs/a.html").content
+
+
+def test_a_start_url_that_leads_to_a_new_version_adds_it_and_keeps_the_old(serve, tmp_path):
+    site = serve({"/latest/": redirect("/v1/"), "/v1/": "<p>one common", "/v2/": "<p>second common"})
+    using = client(index=tmp_path / "i.db")
+    w.build_index(using, [site.url + "/v1/", site.url + "/latest/"], print)
+    site.routes["/latest/"] = redirect("/v2/")
+    w.build_index(using, [site.url + "/latest/"], print)
+    assert len(using.search("common")) == 2 and using.fetch(site.url + "/latest/").content == "second common"
 
 
 def test_a_crawl_waits_when_asked_and_stores_each_text_once(serve, tmp_path, monkeypatch):

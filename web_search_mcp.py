@@ -67,7 +67,17 @@ from html.parser import HTMLParser
 from itertools import accumulate, compress, takewhile
 from operator import mul
 from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypeVar, Union
-from urllib.parse import parse_qsl, quote, unquote, unquote_to_bytes, urlencode, urljoin, urlsplit, urlunsplit
+from urllib.parse import (
+    parse_qsl,
+    quote,
+    unquote,
+    unquote_plus,
+    unquote_to_bytes,
+    urlencode,
+    urljoin,
+    urlsplit,
+    urlunsplit,
+)
 
 if TYPE_CHECKING:
     import argparse
@@ -189,6 +199,7 @@ class Response(NamedTuple):
     status: int
     headers: Mapping[str, str]  # names in lower case
     body: bytes
+    detoured: bool = False  # a temporary redirect led here
 
 
 def need(package: str) -> Any:
@@ -541,7 +552,8 @@ class Config:
             (header.name, part) for header in self.host_headers for part in (header.value, header.value.split()[-1])
         ]
         for parts in (urlsplit(getattr(self, name)) for name in SETTINGS if is_url_setting(name)):
-            named += parse_qsl(parts.query)
+            for name, _, typed in (field.partition("=") for field in parts.query.split("&")):
+                named += [(name, value) for value in (typed, unquote(typed), unquote_plus(typed))]
             if parts.username is not None:
                 user, password = unquote(parts.username), unquote(parts.password or "")
                 found += [password or user, base64_of(f"{user}:{password}".encode())]
@@ -550,13 +562,16 @@ class Config:
         return sorted(forms, key=len, reverse=True)
 
     def without_secrets(self, text: str) -> str:
+        """For results and pages. A password that is a plain word, such as admin, would be an ordinary word there."""
         for secret in self.secrets:
-            text = text.replace(secret, "***")
+            text = text if pattern("[a-z]{1,8}").fullmatch(secret) else text.replace(secret, "***")
         return text
 
     def redact(self, text: str) -> str:
-        """For our own messages, where the password in any URL is masked too. In a page, that may be an example."""
-        return pattern(r"(://[^/\s:@]{0,200}:)[^/\s@]{1,200}@").sub(r"\1***@", self.without_secrets(text))
+        """For our own messages, where the password in any URL is masked too."""
+        for secret in self.secrets:
+            text = text.replace(secret, "***")
+        return pattern(r"(://[^/\s:@]{0,200}:)[^/\s@]{1,200}@").sub(r"\1***@", text)
 
 
 SETTINGS = {name: row for name, row in vars(Config).items() if isinstance(row, Setting)}
@@ -1131,9 +1146,10 @@ class Network:
             return ""
         if not self.no_proxy and need("requests").utils.should_bypass_proxies(url, None):  # the system's exceptions
             return ""
-        if proxy.lower().startswith("socks"):
-            raise WebSearchError("proxy", "ALL_PROXY or the like names a SOCKS proxy. Give an HTTP one with --proxy.")
-        return read_url_setting("proxy", proxy)
+        with suppress(WebSearchError):
+            return read_url_setting("proxy", proxy)
+        problem = "HTTPS_PROXY, HTTP_PROXY or ALL_PROXY is malformed, or names a SOCKS proxy"
+        raise WebSearchError("proxy", f"{problem}. Give an HTTP proxy with --proxy.")
 
     def connect(self, url: str, policy: Policy | None, deadline: Deadline) -> Connection:
         proxy, (host, port) = self.proxy_for(url), endpoint_of(url)
@@ -2962,7 +2978,8 @@ BROWSER_AGENT = (
 )
 MARKDOWN_FIRST = "text/markdown, text/x-markdown;q=0.9, text/html;q=0.8, text/plain;q=0.7, */*;q=0.1"
 HTML_FIRST = "text/html, application/xhtml+xml;q=0.9, */*;q=0.1"
-REDIRECTS = (301, 302, 303, 307, 308)
+DETOURS = (302, 303, 307)
+REDIRECTS = (301, 308, *DETOURS)
 HTTP_ADVICE = {
     401: "The page needs a login. The operator can set a header in WEB_SEARCH_HEADERS (without TLS, for http://HOST).",
     403: "The site refuses us. Try another source.",
@@ -3015,20 +3032,21 @@ class Downloader:
 
     def get(self, url: str, accept: str, deadline: Deadline) -> Response:
         cookies = need("requests").cookies.RequestsCookieJar()
-        origins: dict[str, tuple[str, int]] = {}
+        first_ports, detoured = dict[str, int](), False
         for _ in range(MAX_REDIRECTS + 1):
             self.check_robots(url, deadline)
             host, port = endpoint_of(url)
             # The operator's header does not follow a redirect to another service on the same host.
-            same_service = origins.setdefault(host, (host, port))[1] == port or port == 443
+            same_service = first_ports.setdefault(host, port) == port or port == 443
             headers = {"User-Agent": self.agent, "Accept": accept, "Accept-Language": "en-US,en;q=0.9"}
             response = self.send(url, headers, same_service, cookies, deadline)
             if not (target := next_hop(response)):
-                return response
-            fragment = urlsplit(url).fragment
+                return response._replace(detoured=detoured)
+            fragment, detoured = urlsplit(url).fragment, detoured or response.status in DETOURS
             url = clean_url(target if "#" in target or not fragment else f"{target}#{fragment}")
             if not self.scope(url):
-                raise WebSearchError("refused", "Refused: it redirects out of the site or folder being indexed.")
+                reason = "Refused: it redirects out of the site or folder being indexed."
+                raise WebSearchError("refused", reason, DETOURS[0] if detoured else response.status)
         raise WebSearchError("http", f"The site redirected more than {MAX_REDIRECTS} times. Try another URL.")
 
     def send(self, url: str, headers: dict[str, str], with_own: bool, cookies: Any, deadline: Deadline) -> Response:
@@ -3264,8 +3282,8 @@ SITE_OPERATOR = r"""(?i)(?<!\S)(?:OR\s+)?\(?(-?)site:["']?([^\s"')]+)["']?\)?(?:
 TRACKING = r"(?i)utm_.*|gclid|fbclid|msclkid|yclid|mc_[ce]id|igshid|_hs(?:enc|mi)|_ga|srsltid"
 FILTERED_OUT = "were outside the filters. Loosen them, or reword the query."
 HIGHLIGHT_TAGS = table("b em mark strong")
-MARKUP_TAGS = HIGHLIGHT_TAGS | table("a code div font i li p span u ul")
-MARKUP = r"`[^`\n]{1,200}`|</?([a-zA-Z]+)(?:\s+[\w:-]+=[^<>]{0,500})?\s*/?>|@@@(?:end)?hl@@@"
+MARKUP_TAGS = HIGHLIGHT_TAGS.union(BLOCK_TAGS, table("a abbr cite code font i kbd small span sub sup u"))
+MARKUP = r"`[^`\n]{1,200}`|</?([a-zA-Z]+\d?)(?:\s+[\w:-]+=[^<>]{0,500})?\s*/?>|@@@(?:end)?hl@@@"
 
 
 class Query(NamedTuple):
@@ -3705,13 +3723,15 @@ def named_provider(config: Config, entry: Any, place: int) -> tuple[str, Any]:
 
 def drop_tags(text: str, tags: frozenset[str]) -> str:
     """A tag counts as markup if it is closed somewhere, and is not quoted as code: Vec<U> and "the <div> tag" stay."""
-    closed = tags.intersection(pattern(r"</([a-z]+)>").findall(text.lower()))
+    closed = tags.intersection(pattern(r"</(\w+)>").findall(text.lower()))
 
     def replacement(found: re.Match[str]) -> str:
         name = (found[1] or "").lower()
-        if name == "br" or (name in closed and name in BLOCK_TAGS):
+        if name == "br" or (name == "img" and "=" in found[0]) or (name in closed and name in BLOCK_TAGS):
             return " "
-        return "" if name in closed or found[0].startswith("@") else found[0]
+        if name in closed or found[0].startswith("@"):
+            return {"<sup>": "^", "<sub>": "_"}.get(found[0], "")
+        return found[0]
 
     return pattern(MARKUP).sub(replacement, text)
 
@@ -3732,7 +3752,7 @@ def page_identity(url: str) -> str:
 
 
 def clean_hit(hit: SearchResult, provider: str, config: Config) -> SearchResult | None:
-    url = config.redact(visible(well_formed(hit.url.strip())))
+    url = config.without_secrets(visible(well_formed(hit.url.strip())))
     url = pattern(r"\s").sub(lambda space: quote(space[0]), url)
     if len(url) > MAX_URL or not pattern(r"[a-zA-Z][\w+.-]*://.").match(join_url("", url) and join_url(url, url)):
         return None
@@ -4370,6 +4390,8 @@ def fetch(url: str, format: str = "markdown", **options: Any) -> Page:
 
 CRAWL_REQUESTS = 4  # at a time
 MAX_SITEMAPS = 50
+MAX_NOTICE = 1000  # characters
+GONE = (301, 308, 404, 410)
 MAX_SILENCES = 20  # after this many pages in a row without an answer, a site is taken to be down
 SIZE_IN_MESSAGE = r"(?: of|,) [\d,]+ bytes"  # left out of reasons, so that they can be counted together
 FILE_TYPES = {
@@ -4449,13 +4471,13 @@ class Folder(Source):
         if os.path.isfile(root):
             self.read_file(root)
             return
-        self.folder = self.name.rstrip("/") + "/"
+        self.folder, inside = self.name.rstrip("/") + "/", os.path.join(os.path.realpath(root), "")
         for folder, folders, files in os.walk(
             root, onerror=lambda error: self.skip(error.filename, str(error.strerror))
         ):
             folders[:] = sorted(name for name in folders if not name.startswith("."))
             for path in (os.path.join(folder, name) for name in sorted(files + folders) if not name.startswith(".")):
-                if os.path.islink(path) and not os.path.realpath(path).startswith(os.path.join(root, "")):
+                if os.path.islink(path) and not os.path.realpath(path).startswith(inside):
                     self.skip(path, "It links to a place outside the folder. Name that as a source too.")
                 elif os.path.isfile(path):
                     self.read_file(path)
@@ -4502,9 +4524,9 @@ class Crawl(Source):
     def read(self, client: Client) -> None:
         self.downloader = Downloader(client.network, client.config.user_agent or OWN_AGENT, True, self.in_scope)
         self.seen, self.waiting = {self.name}, deque([self.name])
+        self.sizes = {page_identity(url): size for url, size in self.db.execute("SELECT url, size FROM pages")}
         self.texts: dict[int, str] = {}  # the first URL to give each text, by its hash
-        self.leads_to: dict[str, str] = {}  # URLs that redirect to another page, or repeat it
-        self.start: tuple[Page, Response] | None = None  # stored last, once the site has proved to be up
+        self.doubtful: list[tuple[str, Page, Response]] = []  # short texts that would replace older ones
         self.silences, room = 0, client.config.max_pages
         with Jobs[Reading](Deadline()) as jobs:
             while True:
@@ -4536,47 +4558,49 @@ class Crawl(Source):
 
     def take(self, url: str, outcome: Reading | WebSearchError) -> None:
         if isinstance(outcome, WebSearchError):
-            self.gone.update([url] if outcome.status in (404, 410) else [])
+            self.gone.update([url] if outcome.status in GONE else [])
             self.silences = self.silences + 1 if outcome.kind in ("timeout", "network", "rate_limit") else 0
             self.skip(url, outcome.message)
             return
         (page, response, links), self.silences = outcome, 0
-        self.seen.add(page.url)
-        if self.is_readable(page):
-            first = self.keep(url, page, response)
-            if first != page.url and first.partition("?")[0] == page.url.partition("?")[0]:
-                return  # such as a session id, which would give each link anew
+        landed, identity = page.url, page_identity(url)
+        if response.detoured and identity in self.sizes and identity != page_identity(landed):
+            self.skip(url, "It redirects elsewhere for the time being, so its older copy was kept.")
+            landed = url
+        elif self.is_readable(page):
+            if len(page.content) < MAX_NOTICE and self.sizes.get(identity, 0) not in (0, len(page.content)):
+                self.doubtful.append((url, page, response))
+            elif (first := self.keep(url, page, response)) != landed and landed.startswith(
+                first.partition("?")[0] + "?"
+            ):
+                return  # the same page again, as with a session id, which would give each link anew
+        self.seen.add(landed)
         if not self.folder:
-            self.folder = start_folder(url, page.url, links)
+            self.folder = start_folder(url, landed, links)
             links += self.sitemap_links() + self.older()
         for link in links:
             self.consider(link)
 
     def keep(self, url: str, page: Page, response: Response) -> str:
-        """Store each text once. Gives the URL that it is stored under."""
-        text = hash((page.title, page.content))
-        if text not in self.texts and self.folder:
+        """Store each text once, and lead the other URLs that gave it there. Gives the URL that it is stored under."""
+        if (text := hash((page.title, page.content))) not in self.texts:
             self.store(page, response)
-        elif text not in self.texts:
-            self.start = page, response
         first = self.texts.setdefault(text, page.url)
-        self.leads_to |= dict.fromkeys({url, page.url} - {first}, first)
+        for alias in {url, page.url} - {first}:
+            store_alias(self.db, alias, first)
+            self.gone.add(alias)
         return first
 
     def settle(self) -> None:
-        """Tell a site that has changed from one that answers everything with a maintenance or login page."""
-        older = set(self.older()) - self.gone
-        arrivals = Counter(first for url, first in self.leads_to.items() if url in older)
-        if self.start and not self.stored and len(older) > 1 and (arrivals or self.start[0].url not in older):
-            self.skip(self.name, "One page stands in place of all the others: the site may be down, or want a login.")
-            return
-        if self.start:
-            self.store(*self.start)
-        for url, first in self.leads_to.items():
-            store_alias(self.db, url, first)
-        self.gone |= {url for url, first in self.leads_to.items() if arrivals[first] == 1}  # it has moved there
-        if len(self.stored) >= len(older) / 2:  # the start URL now leads to another folder, such as a new version's
-            self.gone |= {url for url in older if not self.in_scope(url)}
+        """Several pages that have turned into one short text, or taken one new title, are a site's outage notice."""
+        pages = {page_identity(page.url): page for _, page, _ in self.doubtful}.values()
+        texts, titles = Counter(page.content for page in pages), Counter(page.title for page in pages)
+        in_use = {title for (title,) in self.db.execute("SELECT title FROM pages")}
+        for url, page, response in self.doubtful:
+            if texts[page.content] > 1 or (titles[page.title] > 1 and page.title not in in_use):
+                self.skip(url, "Several pages now give the same notice, so their older copies were kept.")
+            else:
+                self.keep(url, page, response)
 
     def consider(self, link: str) -> None:
         with suppress(WebSearchError):
@@ -4632,7 +4656,7 @@ def build_index(client: Client, sources: Sequence[str], progress: Progress) -> t
                 source = Crawl(db, without_fragment(clean_url(name)), progress)
                 source.read(client)
             else:
-                source = Folder(db, file_url(root := os.path.realpath(os.path.expanduser(name))), progress)
+                source = Folder(db, file_url(root := os.path.abspath(os.path.expanduser(name))), progress)
                 source.read(root)
             reports.append(source.finish())
             succeeded.append(bool(source.stored))
@@ -5545,6 +5569,9 @@ def doctor(client: Client, url: str | None, say: Progress) -> bool:
             healthy = False
             reason = error.message.rpartition(f"\n- {name}: ")[2]
             say(f"  FAILED  {name}, at the step: {STEPS.get(error.kind, error.kind)}. {reason}")
+            target = getattr(config, PROVIDERS[name].endpoint) if name in PROVIDERS else name
+            if error.status and target.startswith("http:") and client.network.proxy_for(target):
+                say("          That answer may be the proxy's own. --no-proxy names hosts to reach without it.")
     say(f"Client configuration\n{client_block(config)}")
     return healthy
 
