@@ -19,7 +19,7 @@ Hosts it may contact. Every outgoing socket is opened by Connection.dial, in sec
   * Pages that a caller asks for, search hits (detail=full), sites given to `index`, and their robots.txt and
     sitemaps. Private and special addresses are refused (section 4) unless --allow-private names them.
   * Your proxy and your DNS resolver. There is no telemetry and no update check.
-What it listens on: nothing with --stdio, else 127.0.0.1:9877. Any other address needs WEB_SEARCH_TOKEN.
+What it listens on: nothing with --stdio, else 127.0.0.1:9877. Beyond loopback it needs WEB_SEARCH_TOKEN.
 What it reads: the variables in Config (section 3); the system's proxy settings and trust store; the files named
   by --ca-bundle, --client-cert, --client-key and --index; the folders given to `index`. No tool call can name a
   file to read. It reads no .netrc, and keeps cookies only within one chain of redirects.
@@ -136,6 +136,9 @@ class WebSearchError(Exception):
     def __str__(self) -> str:
         return self.message
 
+    def saying(self, message: str) -> WebSearchError:
+        return WebSearchError(self.kind, message, self.status, self.retry_after)
+
 
 class SearchResult(NamedTuple):
     """One hit. `date` is YYYY-MM-DD or empty; `note` says why detail="full" could not read the page."""
@@ -250,6 +253,11 @@ def cjk_count(text: str) -> int:
 def heft(text: str) -> int:
     """How much a text says, in Latin characters. A CJK character says about as much as three."""
     return len(text) + 2 * cjk_count(text)
+
+
+def cost(text: str) -> int:
+    """What a text takes of a result's size, in which a CJK character counts twice."""
+    return len(text) + cjk_count(text)
 
 
 def parse_day(value: object) -> str:
@@ -376,7 +384,7 @@ class Jobs(Generic[T]):
             with deadline.held:
                 self.finished.append((name, work(deadline)))
         except WebSearchError as error:  # copied, since its traceback would keep a whole download alive
-            self.finished.append((name, WebSearchError(error.kind, error.message, error.status, error.retry_after)))
+            self.finished.append((name, error.saying(error.message)))
         except Exception as bug:
             self.finished.append((name, bug))
         self.ready.release()
@@ -434,8 +442,9 @@ class Cache(Generic[T]):
                 if self.has(key) and not fresh:
                     self.entries.move_to_end(key)
                     return self.entries[key][0]
-                leading = key not in self.flights
-                flight = self.flights.setdefault(key, Flight())
+                if leading := fresh or key not in self.flights:  # an attempt that began earlier is not fresh
+                    self.flights[key] = Flight()
+                flight = self.flights[key]
             if leading:
                 return self.lead(key, make, flight)
             deadline.wait(flight.landed.wait)
@@ -447,7 +456,9 @@ class Cache(Generic[T]):
     def lead(self, key: object, make: Callable[[], T], flight: Flight[T]) -> T:
         try:
             flight.outcome = value = make()
-            self.put(key, value)
+            with self.lock:
+                if self.flights.get(key) is flight:
+                    self.put(key, value, time.monotonic() + CACHE_SECONDS)
             return value
         except WebSearchError as error:
             if error.kind not in ("timeout", "cancelled"):  # those are the leader's own: a follower takes over
@@ -455,20 +466,25 @@ class Cache(Generic[T]):
             raise
         finally:
             with self.lock:
-                del self.flights[key]
+                if self.flights.get(key) is flight:
+                    del self.flights[key]
             flight.landed.set()
 
-    def put(self, key: object, value: T) -> None:
-        weight, now = self.weigh(value), time.monotonic()
+    def weigh_again(self, key: object) -> None:
+        """For a value that has grown."""
         with self.lock:
-            if key in self.entries:
-                self.room += self.entries.pop(key)[1]
-            if weight is None:
-                return
-            self.room -= weight
-            while self.entries and (self.room < 0 or next(iter(self.entries.values()))[2] <= now):
-                self.room += self.entries.popitem(last=False)[1][1]
-            self.entries[key] = (value, weight, now + CACHE_SECONDS)
+            if entry := self.entries.get(key):
+                self.put(key, entry[0], entry[2])
+
+    def put(self, key: object, value: T, until: float) -> None:
+        if key in self.entries:
+            self.room += self.entries.pop(key)[1]
+        if (weight := self.weigh(value)) is None:
+            return
+        self.room -= weight
+        while self.entries and (self.room < 0 or not self.has(next(iter(self.entries)))):
+            self.room += self.entries.popitem(last=False)[1][1]
+        self.entries[key] = (value, weight, until)
 
 
 # ======================================================================================================================
@@ -1285,13 +1301,9 @@ TAG = rf"<(/?)([a-zA-Z][^\s/>]*)({ATTRIBUTES})>?([^<]*)(</\2>)?"
 ATTRIBUTE = r"""([^\s=/]+)(?:\s*=\s*(?:"([^"]*)"|'([^']*)'|(\S*)))?"""
 
 # A quick look at a start tag's text tells whether its attributes are worth parsing now.
-WORTH_A_LOOK = r"hidden|d-none|style|sr-only|screen-reader|katex-html|mathjax|tab|role|aria-controls"
-HIDING_STYLES = [  # each with a second pattern that the element must match too, or must not
-    (r";display:none;|;visibility:(?:hidden|collapse);|;(?:left|top|text-indent):-(?:\d{4}|999)", "", True),
-    (r";(?:max-)?(?:height|width):[01](?:px)?;", r"overflow\s*:\s*hidden", True),
-    (r";color:transparent;", "clip", False),  # letters filled with a gradient
-    (r";opacity:0(?:\.0+)?%?;", "transform|transition|animat|data-w-id", False),  # about to fade in
-]
+WORTH_A_LOOK = r"hidden|d-none|style|sr-only|screen-reader|katex-html|mathjax|tab|role|aria-(?:controls|expanded)"
+OFF_SCREEN = r";(?:left|top|text-indent):-(?:\d{4}|999)"
+FADES_IN = "transform|transition|animat|data-w-id"
 NOTICED_STYLES = {
     ":shrunk": r";font-size:0(?:\.0+)?[a-z%]*;",
     ":struck": r";text-decoration[a-z-]*:[^;]*line-through",
@@ -1304,7 +1316,8 @@ SWITCHED_OFF = table("hidden d-none is-hidden")
 SWITCHED_ON = r"[:-](?:block|flex|grid|inline|table|contents)|visible|show"  # again, at some width or in some state
 # Hidden now, but one click away (tabs, accordions), shown once streamed (React's S:0), or shown as a picture (math).
 REVEALED = r"(?i)(?:\b|_)tab(?:s|panel|content|pane|item)?(?:\b|_)|accordion|collaps|faq|answer|spoiler|mathml|\bS:\w+$"
-SHOWN_BY_TAG = table("main mjx-container td th")  # the same attributes might hide another element
+NEVER_ORDINARY = table("main mjx-container td th")  # shown for their tag, with attributes that may hide another
+ACCORDION_REACH = 4  # elements from a button that expands something to the panel that it opens
 MIN_CURTAIN = 1000  # characters
 
 
@@ -1360,14 +1373,21 @@ def style_of(node: Node) -> str:
     return style and ";" + pattern(r"(?s)\s+|/\*.*?(?:\*/|$)|!\s*important").sub("", style) + ";"
 
 
+def hides(style: str, source: str) -> bool:
+    if pattern(r";(?:max-)?(?:height|width):[01](?:px)?;").search(style) and ";overflow:hidden;" in style:
+        return True
+    if ";color:transparent;" in style and "clip" not in source:  # else the letters are filled with a gradient
+        return True
+    if pattern(r";opacity:0(?:\.0+)?%?;").search(style) and not pattern(FADES_IN).search(source):
+        return True
+    return bool(pattern(r";display:none;|;visibility:(?:hidden|collapse);|" + OFF_SCREEN).search(style))
+
+
 def is_hidden(node: Node, style: str) -> bool:
     classes = node.get("class")
     by_attribute = node.has("hidden") and node.get("hidden").lower() != "until-found"
     by_class = not SWITCHED_OFF.isdisjoint(classes.split()) and not pattern(SWITCHED_ON).search(classes)
-    by_style = style and any(
-        pattern(hiding).search(style) and bool(pattern(second).search(node.source.lower())) == wanted
-        for hiding, second, wanted in HIDING_STYLES
-    )
+    by_style = style and hides(style, node.source.lower())
     if not (by_attribute or by_class or by_style) or node.tag == "main":
         return False
     return not pattern(REVEALED).search(f"{node.get('role')} {classes} {node.get('id')}")
@@ -1407,6 +1427,7 @@ class Document(HTMLParser):
         self.outer: list[int] = [0]  # the place that each open element took over in `innermost`
         self.found: dict[str, list[Node]] = defaultdict(list)  # by tag, or with a colon by what was noticed
         self.controlled: set[str] = set()  # the ids of what a button shows or hides
+        self.panel_due = 0  # up to this element, a hidden one is the panel of the last button that expands something
         self.spoken: dict[Node, Node] = {}  # for a table cell, what a screen reader is told of its icon
         self.ends: dict[str, re.Match[str] | None] = {}  # the end tag last found for each raw tag
         self.ordinary: set[str] = {""}  # attribute texts that hide nothing; a page repeats them a lot
@@ -1508,7 +1529,7 @@ class Document(HTMLParser):
         if self.repeats_formula(node, classes):
             return False
         is_spoken = not SPOKEN_CLASSES.isdisjoint(classes) and node.tag not in CELLS
-        if is_spoken or (is_hidden(node, style) and node.get("id") not in self.controlled):
+        if is_spoken or (is_hidden(node, style) and not self.opens_on_click(node)):
             self.found[":hidden"].append(node)
             if is_spoken and (cell := self.innermost.get("td")):
                 self.spoken[self.open[cell]] = node
@@ -1516,9 +1537,16 @@ class Document(HTMLParser):
         self.controlled.update(node.get("aria-controls").split())
         if (noticed := noticed_in(node, style)) and len(self.open) <= MAX_DEPTH:
             self.found[noticed].append(node)
-        elif not noticed and node.tag not in SHOWN_BY_TAG:
+        elif node.get("aria-expanded") == "false" and not node.has("aria-controls"):
+            self.panel_due = self.size + ACCORDION_REACH
+        elif not noticed and node.tag not in NEVER_ORDINARY:
             self.ordinary.add(node.source)
         return True
+
+    def opens_on_click(self, node: Node) -> bool:
+        if is_panel := node.is_block and self.size <= self.panel_due:
+            self.panel_due = 0
+        return is_panel or node.get("id") in self.controlled
 
     def repeats_formula(self, node: Node, classes: list[str]) -> bool:
         """Whether an element draws a formula whose source the page has too."""
@@ -1632,7 +1660,9 @@ def spell_math(node: Node) -> None:
 def spell_script(node: Node) -> None:
     """Write 10^6 and H_2O, which would else read as 106 and H2O. Signs such as ™ and [1] need no mark."""
     text, mark = node.text().strip(), "^" if node.tag == "sup" else "_"
-    if pattern(r"\w").search(text) and not text.startswith("["):
+    if text.isalnum() and any("#" in inner.get("href") for inner in node.elements()):
+        node.children = ["[", *node.children, "]"]  # a footnote, not a power
+    elif pattern(r"\w").search(text) and not text.startswith("["):
         simple = pattern(r"[-−+]?\w+").fullmatch(text)
         node.children = [mark, *node.children] if simple else [mark + "(", *node.children, ")"]
 
@@ -1731,6 +1761,7 @@ def parse_html(html: str, deadline: Deadline, skim: bool = False) -> Document:
 # ======================================================================================================================
 
 BREAK = "\0"  # stands for <br> while white space is folded
+IDEOGRAPH = r"[\u3001-\u30ff\u3400-\u9fff\uff01-\uff60]"  # with kana and full-width punctuation
 CONTROLS = table("a button label")
 WHOLE_TAGS = table("pre code table") | HEADINGS.keys()
 ROW_GROUPS = table("thead tbody tfoot form")
@@ -1789,8 +1820,13 @@ def is_permalink(node: Node, text: str) -> bool:
     return visible(text) in ("¶", "#", "§", "🔗") and "#" in node.get("href")
 
 
+def unwrapped(text: str) -> str:
+    """In Chinese and Japanese, a line end in the source is no space."""
+    return text if text.isascii() else pattern(rf"\n(?<={IDEOGRAPH}\n)[ \t]*(?={IDEOGRAPH})").sub("", text)
+
+
 def fold_space(text: str) -> str:
-    text = " ".join(text.split())
+    text = " ".join(unwrapped(text).split())
     if BREAK in text:
         text = pattern(r"\n{3,}").sub("\n\n", "\n".join([line.strip() for line in text.split(BREAK)])).strip()
     return visible(text).strip()
@@ -2161,8 +2197,9 @@ class Survey:
     def holder_features(self, holder: Box | None) -> Features:
         """The make-up of the three nearest boxes that hold more than this block."""
         features: Features = {}
-        for links, text, density, headline in HOLDER_FEATURES if holder else ():
-            assert holder
+        if not holder:
+            return features
+        for links, text, density, headline in HOLDER_FEATURES:
             size = self.text[holder.end] - self.text[holder.first]
             features[links] = (self.linked[holder.end] - self.linked[holder.first]) / size
             features[text] = math.sqrt(size / self.text[-1])
@@ -2272,13 +2309,19 @@ def is_signpost(cues: frozenset[str], links: float) -> bool:
     return links > 0.9 and not cues.isdisjoint(("menu", "sidebar", "footer"))
 
 
-def close_gaps(survey: Survey, kept: list[bool]) -> None:
-    """A box that is nearly all kept is one running text. Its short, repeated or odd blocks belong to it too."""
-    totals = [0, *accumulate(map(mul, survey.sizes, kept))]
+def running_box(survey: Survey, totals: Sequence[int]) -> tuple[Box, bool]:
+    """The smallest box with most of the kept text, and whether it is nearly all kept, and so one running text."""
     for share in (0.99, 0.8):
         box = next(box for box in reversed(survey.boxes) if totals[box.end] - totals[box.first] >= share * totals[-1])
-        if running := totals[box.end] - totals[box.first] >= 0.8 * sum(survey.sizes[box.first : box.end]):
-            break
+        if totals[box.end] - totals[box.first] >= 0.8 * sum(survey.sizes[box.first : box.end]):
+            return box, True
+    return box, False
+
+
+def close_gaps(survey: Survey, kept: list[bool]) -> None:
+    """The short, repeated or odd blocks of a running text belong to it too."""
+    totals = [0, *accumulate(map(mul, survey.sizes, kept))]
+    box, running = running_box(survey, totals)
     for number in (number for number in range(box.first, box.end) if not kept[number]):
         cues, block = survey.cues[number] - survey.places[box][0], survey.blocks[number]
         amid = totals[box.first] < totals[number] < totals[box.end]
@@ -2295,7 +2338,8 @@ def close_gaps(survey: Survey, kept: list[bool]) -> None:
 def keep_link_lists(survey: Survey, kept: list[bool]) -> None:
     """A list that follows the text, in the box of its headline, is part of it: downloads, references, chapters."""
     totals, headline = [0, *accumulate(map(mul, survey.sizes, kept))], survey.headline
-    titled = (box for box in reversed(survey.boxes) if box.first <= headline < box.end < box.first + len(kept))
+    parts = (box for box in reversed(survey.boxes) if box.end - box.first < len(kept))  # not the whole page
+    titled = (box for box in parts if box.first <= headline < box.end)
     if not (box := next((box for box in titled if totals[box.end] - totals[box.first] >= 0.8 * totals[-1]), None)):
         return
     shared = survey.places[box][0] | {"body"}
@@ -2313,7 +2357,8 @@ def keep_essentials(survey: Survey, kept: list[bool]) -> None:
         block, cues = survey.blocks[number], survey.cues[number]
         if cues.isdisjoint(CLUTTER):
             kept[number] = "callout" in cues or block.box.node.tag == "pre" or (number in late and not block.linked)
-        if 0 <= survey.headline > number - 12 and len(block.text) < 80 and not block.linked:
+        is_near_headline = survey.headline >= 0 and number - survey.headline < 12
+        if is_near_headline and len(block.text) < 80 and not block.linked:
             kept[number] |= cues.isdisjoint(ASIDE | {"related"}) and bool(pattern(PRICE).search(block.text))
 
 
@@ -2343,10 +2388,9 @@ def main_content(layout: Layout, document: Document, title: str, url: str) -> li
     if sum(map(mul, survey.sizes, kept)) < LITTLE_TEXT:
         kept = [keep or CLUTTER.isdisjoint(cues) for keep, cues in zip(kept, survey.cues)]
     keep_labels(survey, kept)
-    for wider in ([FURNITURE.isdisjoint(cues) for cues in survey.cues], [True] * len(kept)):
-        if sum(kept) <= (survey.headline >= 0 and kept[survey.headline]) and (not any(kept) or not all(wider)):
-            kept = [keep or more for keep, more in zip(kept, wider)]
-    return kept
+    if not any(keep for number, keep in enumerate(kept) if number != survey.headline):
+        kept = [keep or FURNITURE.isdisjoint(cues) for keep, cues in zip(kept, survey.cues)]
+    return kept if any(kept) else [True] * len(kept)
 
 
 # ======================================================================================================================
@@ -2359,6 +2403,7 @@ EMPHASIS = {"b": "b", "strong": "b", "i": "i", "em": "i"}
 CODE_TAGS = table("code kbd samp tt pre")
 LANGUAGE = r"(?:^|\s)(?:language-|lang-|highlight-(?:source-|text-)?|brush:\s*|sourceCode\s+(?=[a-z]))([\w+#-]+)"
 NO_LANGUAGE = table("default none plain plaintext text")
+LIST_STYLES = {"lower-alpha": "a", "upper-alpha": "A", "lower-roman": "i", "upper-roman": "I"}
 ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
 ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
 
@@ -2376,7 +2421,8 @@ def list_label(number: int, style: str) -> str:
 
 def list_markers(node: Node) -> dict[Node, str]:
     items = [child for child in node.elements() if child.tag == "li"]
-    step, style, markers = -1 if node.has("reversed") else 1, node.get("type"), {}
+    style = next((letter for name, letter in LIST_STYLES.items() if name in style_of(node)), node.get("type"))
+    step, markers = -1 if node.has("reversed") else 1, {}
     number = node.number("start", len(items) if step < 0 else 1)
     for item in items:
         number = item.number("value", number)
@@ -2533,7 +2579,7 @@ class MarkdownWriter(TextWriter):
             return self.inline(items).replace("\n", " ")
         text = block.text if len(items) == 1 and isinstance(items[0], str) else self.inline(items)
         if "\n" in text or text.startswith(("#", "`", "~", ">")):  # prose must not turn into structure
-            return pattern(r"(?m)^(?=#{1,6} |```|~~~|> )").sub(r"\\", text)
+            return pattern(r"(?m)^(?=#{1,6} |```|~~~|> |[-=]{3,}$)").sub(r"\\", text)
         return text
 
     def inline(self, items: list[Item]) -> str:
@@ -2568,7 +2614,7 @@ class MarkdownWriter(TextWriter):
             text = text.replace(BREAK, " ")
         if words := text.rstrip():
             self.just_opened = False
-            self.converter.handle_data(words, True)
+            self.converter.handle_data(unwrapped(words), True)
         if len(words) < len(text):
             self.converter.space = True
 
@@ -2741,9 +2787,13 @@ def declared_codec(body: bytes, content_type: str) -> str:
     return "utf-8" if codec.startswith("utf-16") else codec  # we could read the label, so the page is not UTF-16
 
 
-def decode(body: bytes, content_type: str = "") -> str:
+def decode(body: bytes, content_type: str) -> str:
     codec = declared_codec(body, content_type) or need("requests").compat.chardet.detect(body)["encoding"]
     return body.decode(codec or "utf-8", "replace")
+
+
+def text_of(response: Response) -> str:
+    return decode(response.body, response.headers.get("content-type", ""))
 
 
 def is_text(media: str) -> bool:
@@ -2951,7 +3001,7 @@ def read_response(response: Response, view: View, deadline: Deadline) -> Page:
     if not is_text(media):
         described = f"{one_line(media, 80)}, {len(response.body):,} bytes"
         raise WebSearchError("unreadable", f"This is not text or a supported image ({described}), so it is not shown.")
-    text = decode(response.body, response.headers.get("content-type", ""))
+    text = text_of(response)
     if media == "text/html":
         return read_html(text, response.url, view, deadline)
     return read_text(pattern(r"[\U000e0000-\U000e01ef]+").sub("", text), response.url, media)
@@ -2970,7 +3020,7 @@ def extract(html: str | bytes, url: str = "", format: str = "markdown", full_pag
     if len(html) > MAX_DOWNLOAD:
         raise too_large()
     text = well_formed(html) if isinstance(html, str) else decode(bytes(html), "text/html")
-    return read_html(text, url, checked_view(format, full_page), Deadline())
+    return read_html(text, str(url or ""), checked_view(format, full_page), Deadline())
 
 
 BROWSER_AGENT = (
@@ -2993,14 +3043,17 @@ def refresh_target(response: Response) -> str:
     """Where a prompt meta refresh leads. A slow one, or one for browsers without scripts, is on a page to be read."""
     if b"refresh" not in response.body[:CHUNK].lower() or media_type(response) != "text/html":
         return ""
-    head = decode(response.body, response.headers.get("content-type", ""))[:CHUNK]
+    head = text_of(response)[:CHUNK]
     document = Document(head, Deadline())
     found = pattern(r"(?i)\s*(\d{1,9})[\d.]*\s*[;,]\s*(?:url\s*=\s*)?(.+)").match(document.meta("refresh"))
     is_notice = len(response.body) <= CHUNK and len(plain_text([document.root])) < LITTLE_TEXT
-    if not found or int(found[1]) > (10 if is_notice else -1 if "<noscript" in head.lower() else 0):
+    if not found or int(found[1]) > 10:
+        return ""
+    if not is_notice and (int(found[1]) or "<noscript" in head.lower()):
         return ""
     target = join_url(document.base(response.url), found[2].strip("\"' "))
-    return "" if without_fragment(target) == without_fragment(response.url) else target
+    is_elsewhere = without_fragment(target) != without_fragment(response.url)
+    return target if is_elsewhere and (is_notice or target.lower().startswith("http")) else ""
 
 
 def next_hop(response: Response) -> str:
@@ -3146,9 +3199,9 @@ def names_of_anchor(anchor: str) -> list[str]:
 
 
 def fitting(text: str, start: int, budget: int) -> int:
-    """The furthest end whose text from `start` fits a budget in which a CJK character counts twice."""
+    """The furthest end whose text from `start` costs no more than the budget."""
     end = min(len(text), start + budget)
-    while (excess := end - start + cjk_count(text[start:end]) - budget) > 0:
+    while (excess := cost(text[start:end]) - budget) > 0:
         end -= (excess + 1) // 2
     return end
 
@@ -3172,7 +3225,7 @@ def split_passages(page: Page, size: int = PASSAGE) -> list[Span]:
     """Passages start at headings, and long sections are cut between blocks. Headings in a row stay together."""
     text, starts = page.content, [0]
     for previous, heading in zip((None, *page.headings), page.headings):
-        if heading.start and (not previous or text.find("\n\n", previous.start) + 2 < heading.start):
+        if heading.start and (not previous or text.find("\n", previous.start) + 2 < heading.start):
             starts.append(heading.start)
     spans = []
     for start, stop in zip(starts, [*starts[1:], len(text)]):
@@ -3209,23 +3262,33 @@ def relevance(lines: Sequence[str], terms: Sequence[str]) -> list[float]:
     return scores
 
 
-def rank_passages(page: Page, query: str, spans: Sequence[Span], lines: Sequence[str]) -> list[Span]:
-    """The passages that match, best first. A match in a heading counts more, and an anchor of that name most."""
-    terms, starts = terms_of(query, with_parts=True), [start for start, _ in spans]
-    scores = relevance(lines, terms)
+def heading_bonus(page: Page, terms: Sequence[str], starts: Sequence[int], scores: Sequence[float]) -> list[float]:
     placed = ((bisect_right(starts, heading.start) - 1, heading.text) for heading in page.headings)
     headings = [(number, word_line(text)) for number, text in placed if scores[number]]
-    bonus: dict[int, float] = {}
+    bonus = [0.0] * len(scores)
     for (number, _), score in zip(headings, relevance([line for _, line in headings], terms)):
-        bonus[number] = max(bonus.get(number, 0), score and score + scores[number] / 2)
-    best, names = max(scores, default=0), set(names_in(query))
+        bonus[number] = max(bonus[number], score and score + scores[number] / 2)
+    return bonus
+
+
+def anchor_bonus(page: Page, query: str, starts: Sequence[int], scores: Sequence[float]) -> list[float]:
+    bonus, best, names = [0.0] * len(scores), max(scores, default=0), set(names_in(query))
     for anchor, start in page.anchors.items():
         number = bisect_right(starts, start) - 1
         if scores[number] and pattern(r"[\W_]").sub("", anchor).casefold().endswith(tuple(names)):
             is_exact = anchor.rpartition(".")[2] in pattern(r"\w+").findall(query)
-            bonus[number] = bonus.get(number, 0) + best * (is_exact + (not names.isdisjoint(names_of_anchor(anchor))))
-    order = sorted(range(len(spans)), key=lambda number: scores[number] + bonus.get(number, 0), reverse=True)
-    return [spans[number] for number in order if scores[number] + bonus.get(number, 0) > best / 3]
+            bonus[number] += best * (is_exact + (not names.isdisjoint(names_of_anchor(anchor))))
+    return bonus
+
+
+def rank_passages(page: Page, query: str, spans: Sequence[Span], lines: Sequence[str]) -> list[Span]:
+    """The passages that match, best first. A match in a heading counts more, and an anchor of that name most."""
+    terms, starts = terms_of(query, with_parts=True), [start for start, _ in spans]
+    scores = relevance(lines, terms)
+    bonuses = zip(heading_bonus(page, terms, starts, scores), anchor_bonus(page, query, starts, scores))
+    totals = {span: score + sum(bonus) for span, score, bonus in zip(spans, scores, bonuses)}
+    least = max(scores, default=0) / 3
+    return sorted((span for span in spans if totals[span] > least), key=totals.__getitem__, reverse=True)
 
 
 class Passage(NamedTuple):
@@ -3233,6 +3296,9 @@ class Passage(NamedTuple):
     end: int
     section: str  # the headings above it
     text: str
+
+    def labelled(self) -> str:
+        return f"[start_index={self.start}, to {self.end}] {self.section}".rstrip() + "\n" + self.text
 
 
 def section_at(page: Page, start: int) -> str:
@@ -3255,7 +3321,7 @@ def choose_passages(page: Page, ranked: Sequence[Span], budget: int, overhead: i
         if limit < end and chosen:
             break
         chosen.append((start, end if limit >= end else boundary(page.content, start, limit)))
-        budget -= end - start + cjk_count(page.content[start:end])
+        budget -= cost(page.content[start:end])
     joined: list[Span] = []
     for start, end in sorted(chosen):
         joined.append((joined.pop()[0] if joined and joined[-1][1] == start else start, end))
@@ -3263,12 +3329,15 @@ def choose_passages(page: Page, ranked: Sequence[Span], budget: int, overhead: i
 
 
 def passages(page: Page, query: str, max_length: int = 4000) -> list[Passage]:
-    """The passages of a page that best answer a query, in page order. None if no word of the query is there."""
+    """The passages of a page that best answer a query, in page order. Empty if no word of the query is there."""
+    if not isinstance(page, Page) or not isinstance(query, str) or not isinstance(max_length, int) or max_length < 1:
+        raise WebSearchError("invalid", "passages takes a Page, the query as text, and a max_length from 1 up.")
     spans = split_passages(page, max(50, min(PASSAGE, max_length // 4)))  # so that none is cut before its match
     lines = [word_line(page.content[start:end]) for start, end in spans]
     ranked = rank_passages(page, query, spans, lines)
     following = [span for span in spans if ranked and span[0] == ranked[0][1]]  # an answer often runs on
-    place = 2 if following and page.content.endswith("\n", 0, following[0][0]) else 1  # first, if it ends a paragraph
+    is_cut_short = following and not page.content.endswith("\n", 0, following[0][0])
+    place = 1 if is_cut_short else 2
     order = list(dict.fromkeys([*ranked[:place], *following, *ranked[place:]]))
     return choose_passages(page, order, max_length, overhead=min(150, max_length // 4))
 
@@ -3278,7 +3347,8 @@ def passages(page: Page, query: str, max_length: int = 4000) -> list[Passage]:
 # ======================================================================================================================
 
 RECENCY_DAYS = {"any": 0, "day": 1, "week": 7, "month": 31, "year": 366}
-SITE_OPERATOR = r"""(?i)(?<!\S)(?:OR\s+)?\(?(-?)site:["']?([^\s"')]+)["']?\)?(?:\s+OR(?!\S))?"""
+PHRASE = r'(?<!\S)(?P<phrase>"[^"]*")'
+SITE_OPERATOR = r"""(?<!\S)(?:OR\s+)?\(?(?P<sign>-?)(?i:site):["']?(?P<domain>[^\s"')]+)["']?\)?(?:\s+OR(?!\S))?"""
 TRACKING = r"(?i)utm_.*|gclid|fbclid|msclkid|yclid|mc_[ce]id|igshid|_hs(?:enc|mi)|_ga|srsltid"
 FILTERED_OUT = "were outside the filters. Loosen them, or reword the query."
 HIGHLIGHT_TAGS = table("b em mark strong")
@@ -3305,6 +3375,9 @@ class Query(NamedTuple):
         wanted = " OR ".join(f"site:{domain}" for domain in self.include)
         return [*filter(None, [wanted]), *(f"-site:{domain}" for domain in self.exclude)]
 
+    def is_too_old(self, day: str) -> bool:
+        return "" < day < self.since()
+
     def admits(self, url: str) -> bool:
         parts = urlsplit(url)
         host = ascii_host(parts.hostname or "")
@@ -3329,18 +3402,21 @@ def clean_domain(entry: str) -> str:
 def make_query(text: str, limit: int, include: Any = (), exclude: Any = (), recency: str = "any") -> Query:
     if not isinstance(text, str) or len(text) > MAX_QUERY:
         raise WebSearchError("invalid", f"query must be text of at most {MAX_QUERY:,} characters. Shorten it.")
-    if recency not in RECENCY_DAYS:
+    if recency not in tuple(RECENCY_DAYS):
         raise WebSearchError("invalid", f"recency must be one of {', '.join(RECENCY_DAYS)}, not {recency!r}.")
     if not isinstance(limit, int) or limit < 1:
         raise WebSearchError("invalid", f"The number of results must be a whole number from 1 up, not {limit!r}.")
     domains = {"": list(read_list(include)), "-": list(read_list(exclude))}
-    for sign, domain in pattern(SITE_OPERATOR).findall(text):
-        domains[sign] += read_list(domain)
+
+    def take_operator(found: re.Match[str]) -> str:
+        domains[found["sign"] or ""] += read_list(found["domain"])
+        return found["phrase"] or ""
+
+    words = one_line(pattern(f"{PHRASE}|{SITE_OPERATOR}").sub(take_operator, text), MAX_QUERY)
     wanted, unwanted = (tuple(dict.fromkeys(map(clean_domain, domains[sign]))) for sign in ("", "-"))
-    words = one_line(pattern(SITE_OPERATOR).sub("", text), MAX_QUERY) or " ".join(wanted)
-    if not words:
+    if not words and not wanted:
         raise WebSearchError("invalid", "query is empty. Give the words to search for.")
-    return Query(words, limit, wanted, unwanted, recency)
+    return Query(words or " ".join(wanted), limit, wanted, unwanted, recency)
 
 
 def fit_query(text: str, operators: Sequence[str], limit: int, max_words: int = MAX_QUERY) -> str:
@@ -3423,7 +3499,7 @@ def hits_at(data: Any, path: str, snippet: str, day: str, title: str = "title", 
         raise failure(0, message_in(data) or text_at(data, "errors") or "It reported an error")
     if not isinstance(rows, list):
         raise broken(f"JSON with no list of results at {path!r}")
-    return Results(hit_of(text_at(row, paths) for paths in (title, url, snippet, day)) for row in rows if row != {})
+    return Results(hit_of(text_at(row, paths) for paths in (title, url, snippet, day)) for row in rows)
 
 
 def mcp_request(url: str, headers: Mapping[str, str], tool: str, arguments: Json) -> Request:
@@ -3538,9 +3614,15 @@ def beijing_day(stamp: str) -> str:
 def read_deepseek(response: Response, config: Config, query: Query) -> Results:
     data = json_reply(response)
     hits = hits_at(data, "results", query.field + "|summary|snippet", "date")
-    scores = [dig(row, "rerank_score") for row in data["results"] if row != {}]
+    scores = [dig(row, "rerank_score") for row in data["results"]]
     numbers = [score if isinstance(score, (int, float)) and 0 <= score < 1e6 else None for score in scores]
     return Results(hit._replace(date=beijing_day(hit.date), score=score) for hit, score in zip(hits, numbers))
+
+
+def without_escapes(markdown: str) -> str:
+    """DeepSeek puts a backslash before all punctuation. In code, a backslash is the page's own."""
+    code_or_escape = pattern(r"(?s)```.*?(?:```|\Z)|`[^`\n]{1,500}`|\\([!-/:-@[-`{-~])")
+    return code_or_escape.sub(lambda found: found[1] or found[0], markdown)
 
 
 def searxng_endpoint(config: Config) -> str:
@@ -3631,7 +3713,7 @@ def ask_own_engine(config: Config, query: Query, session: str) -> Request:
 def read_feed(response: Response) -> Results:
     from xml.etree import ElementTree
 
-    text = decode(response.body, response.headers.get("content-type", "")).strip()
+    text = text_of(response).strip()
     text = pattern(r"&(?!amp;|lt;|gt;|quot;|apos;)(\w+;)").sub(r"&amp;\1", text)  # HTML's &nbsp; is unknown to XML
     root = None
     with suppress(ElementTree.ParseError, ValueError):
@@ -3659,8 +3741,8 @@ def read_own_engine(response: Response, config: Config, query: Query) -> Results
         data, paths = json_reply(response), search_paths(config)
         hits = hits_at(data, paths["results"], paths["snippet"], paths["date"], paths["title"], paths["url"])
         if "{" in paths["url"]:
-            rows = [row for row in dig(data, paths["results"]) if row != {}]
-            hits = Results(hit._replace(url=fill_template(paths["url"], row)) for hit, row in zip(hits, rows))
+            pairs = zip(hits, dig(data, paths["results"]))
+            hits = Results(hit._replace(url=fill_template(paths["url"], row)) for hit, row in pairs if row)
     base = pattern(r"//[^/]*@").sub("//", response.url.partition("?")[0])  # links must not inherit our login
     return Results(hit._replace(url=hit.url and join_url(base, hit.url)) for hit in hits)
 
@@ -3705,7 +3787,8 @@ def providers_in_use(config: Config) -> dict[str, Any]:
         return dict(map(partial(named_provider, config), config.providers, range(1, len(config.providers) + 1)))
     own = [name for name, needed in SELF_HOSTED.items() if getattr(config, needed)]
     keyed = [name for name, row in PROVIDERS.items() if row.key and getattr(config, row.key)]
-    return dict.fromkeys(own or ([*PAIR, *keyed] if not keyed or keyed[0] in PAIR else keyed))
+    uses_pair = not keyed or any(name in PAIR for name in keyed)
+    return dict.fromkeys(own or ([*PAIR, *keyed] if uses_pair else keyed))
 
 
 def named_provider(config: Config, entry: Any, place: int) -> tuple[str, Any]:
@@ -3768,7 +3851,7 @@ def tidy(found: Results, provider: str, lacks: str, query: Query, config: Config
         raise broken("a list of results without usable URLs")
     pages: dict[str, SearchResult] = {}
     for hit in hits:
-        if query.admits(hit.url) and not ("date" in lacks and "" < hit.date < query.since()):
+        if query.admits(hit.url) and not ("date" in lacks and query.is_too_old(hit.date)):
             pages.setdefault(page_identity(hit.url), hit)
     notes = [one_line(config.redact(note)) for note in found.notes]
     if "domain" in lacks and query.operators():
@@ -3797,7 +3880,7 @@ def is_conclusive(results: Results) -> bool:
 APPLICATION_ID = 0x57534D49  # "WSMI": marks the file as ours
 INDEX_FORMAT = 1
 # All rows about a page share its id. `copies` has its Markdown, with headings, anchors and passage ends as JSON in
-# `layout`, and the compressed download with its content type, from which other views are made. `words` has a word
+# `layout`, and its HTML as compressed UTF-8, from which other views are made. `words` has a word
 # line for each passage, `labels` those of its title and headings, and `names` what it defines. `aliases` leads from
 # the page_identity of each URL that gave a page to that page's own URL.
 SCHEMA = f"""
@@ -3805,7 +3888,7 @@ PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {INDEX_FORMAT};
 CREATE TABLE pages (id INTEGER PRIMARY KEY, url TEXT UNIQUE, source TEXT, copied TEXT, date TEXT, title TEXT,
                     size INTEGER, link_share REAL);
-CREATE TABLE copies (id INTEGER PRIMARY KEY, media_type TEXT, layout TEXT, content TEXT, label TEXT, original BLOB);
+CREATE TABLE copies (id INTEGER PRIMARY KEY, media_type TEXT, layout TEXT, content TEXT, html BLOB);
 CREATE TABLE aliases (identity TEXT PRIMARY KEY, page TEXT) WITHOUT ROWID;
 CREATE TABLE names (id INTEGER, name TEXT, is_anchor INTEGER, PRIMARY KEY (id, name)) WITHOUT ROWID;
 CREATE INDEX by_name ON names (name, is_anchor);
@@ -3881,10 +3964,9 @@ def store_page(db: sqlite3.Connection, page: Page, response: Response, source: s
     row = (page.url, source, date.today().isoformat(), page.date, page.title, len(page.content), link_share)
     number = db.execute("INSERT INTO pages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
     layout = json.dumps({"headings": page.headings, "anchors": page.anchors, "ends": [end for _, end in spans]})
-    original = zlib.compress(response.body, 3) if page.media_type == "text/html" else b""
-    copy = (number, page.media_type, layout, page.content, response.headers.get("content-type", ""), original)
+    html = zlib.compress(text_of(response).encode(), 3) if page.media_type == "text/html" else b""
     labels = "\n".join(map(word_line, [page.title, *(heading.text for heading in page.headings)]))
-    db.execute("INSERT INTO copies VALUES (?, ?, ?, ?, ?, ?)", copy)
+    db.execute("INSERT INTO copies VALUES (?, ?, ?, ?, ?)", [number, page.media_type, layout, page.content, html])
     db.execute("INSERT INTO words (rowid, lines) VALUES (?, ?)", [number, lines])
     db.execute("INSERT INTO labels (rowid, lines) VALUES (?, ?)", [number, labels])
     db.executemany("INSERT INTO names VALUES (?, ?, ?)", [(number, *name) for name in defined_names(page).items()])
@@ -3920,7 +4002,7 @@ def name_matches(db: sqlite3.Connection, query: str) -> dict[int, float]:
 
 def rank_pages(db: sqlite3.Connection, query: Query) -> list[int]:
     def admitted(url: str, day: str) -> bool:
-        return query.admits(url) and not "" < day < query.since()
+        return query.admits(url) and not query.is_too_old(day)
 
     db.create_function("admitted", 2, admitted)
     is_filtered = query.operators() or query.since()
@@ -3968,9 +4050,8 @@ class SiteIndex:
                 return None
             page = load_page(db, found[0])[0]
             if view != View() and page.media_type == "text/html":
-                label, original = db.execute("SELECT label, original FROM copies WHERE id = ?", found[:1]).fetchone()
-                response = Response(page.url, 200, {"content-type": label}, zlib.decompress(original))
-                page = read_response(response, view, deadline)
+                (html,) = db.execute("SELECT html FROM copies WHERE id = ?", found[:1]).fetchone()
+                page = read_html(zlib.decompress(html).decode(), page.url, view, deadline)
         live = "" if url.startswith("file:") else " fresh=true asks the site itself."
         return page._replace(notes=(f"From the local index, copied on {found[1]}.{live}", *page.notes))
 
@@ -4125,9 +4206,9 @@ class Copy(NamedTuple):
 
 
 def weigh_copy(copy: Copy) -> int | None:
-    page = next(iter(copy.pages.values()))
-    extras = 200 * (len(page.anchors) + len(page.headings)) + 1000
-    return None if page.obstacle else 2 * len(copy.response.body) + sys.getsizeof(page.content) + extras
+    pages = list(copy.pages.values())
+    views = sum(sys.getsizeof(page.content) + 200 * (len(page.anchors) + len(page.headings)) for page in pages)
+    return None if pages[0].obstacle else 1000 + len(copy.response.body) + views
 
 
 def weigh_results(results: Results) -> int | None:
@@ -4160,8 +4241,9 @@ class Client:
         self.network.close()
 
     def rate_of(self, name: str) -> tuple[int, float]:
-        row = PROVIDERS.get(name)
-        return (0, 0) if not row else row.free_rate if row.free_rate and not getattr(self.config, row.key) else row.rate
+        if not (row := PROVIDERS.get(name)):
+            return 0, 0
+        return row.free_rate if row.free_rate and not getattr(self.config, row.key) else row.rate
 
     def fetch(
         self,
@@ -4201,6 +4283,7 @@ class Client:
         copy = self.copies.get((url, accept), lambda: within(deadline, download), deadline, fresh)
         if view not in copy.pages:
             copy.pages[view] = within(deadline, partial(self.convert, copy.response, view))
+            self.copies.weigh_again((url, accept))
         return copy.pages[view]
 
     def convert(self, response: Response, view: View, job: Deadline) -> Page:
@@ -4312,7 +4395,7 @@ class Client:
         if row and error.kind in REMEDIES:
             key = variable_of(row.key) if row.key else "the server's own settings and WEB_SEARCH_HEADERS"
             message += " " + REMEDIES[error.kind].format(key=key, endpoint=variable_of(row.endpoint))
-        return WebSearchError(error.kind, message, error.status, error.retry_after)
+        return error.saying(message)
 
     def read_hits(self, hits: Results, query: str, deadline: Deadline, progress: Progress) -> None:
         """Replace the top hits' snippets with the best passages of their pages, read side by side."""
@@ -4326,7 +4409,7 @@ class Client:
             if page.obstacle or not page.content:
                 raise WebSearchError("unreadable", OBSTACLES.get(page.obstacle, "It has no text."))
             best = passages(page, query, budget) if fitting(page.content, 0, budget) < len(page.content) else []
-            text = "\n\n".join(f"[start_index={p.start}] {p.section}\n{p.text}" for p in best)
+            text = "\n\n".join(map(Passage.labelled, best))
             return text or shortened(page.content, budget)
 
         with Jobs[str](deadline) as jobs:
@@ -4361,7 +4444,7 @@ class Client:
             if "content" not in as_object(data):
                 raise self.explained("deepseek", broken("JSON with no content"))
             content = self.config.without_secrets(visible(well_formed(text_at(data, "content"))))
-            page = read_text(pattern(r"\\([!-/:-@[-`{-~])").sub(r"\1", content), url, "text/markdown")
+            page = read_text(without_escapes(content), url, "text/markdown")
             title = one_line(self.config.without_secrets(text_at(data, "title")))
             page = page._replace(title=title, obstacle="" if content else "unread")
             return Copy(Response(url, 200, {}, b""), {View(): page})
@@ -4414,7 +4497,7 @@ def links_in(page: Page, response: Response) -> list[str]:
     """Every link and frame, those in menus too."""
     base, targets = page.url, [target[2:-1] for target in pattern(LINK_TARGET).findall(page.content)]
     if page.media_type == "text/html":
-        html = decode(response.body, response.headers.get("content-type", ""))
+        html = text_of(response)
         tags = pattern(rf"(?i)<(a|area|base|i?frame)(\s{ATTRIBUTES})").findall(html)
         nodes = [Node(tag.lower(), source) for tag, source in tags]
         base = next((join_url(base, node.get("href")) for node in nodes if node.tag == "base"), base)
@@ -4693,8 +4776,8 @@ def render_results(results: Results, budget: int) -> str:
         heads.pop()
         top[0] = f"{opening} Only the first {len(heads)} fit the size limit."
     texts = [quoted(hit.snippet) for hit in results[: len(heads)]]
-    room = budget - sum(len(line) + cjk_count(line) + 5 for line in top + heads)
-    shares = fair_shares([len(text) + cjk_count(text) for text in texts], room)
+    room = budget - sum(cost(line) + 5 for line in top + heads)
+    shares = fair_shares(list(map(cost, texts)), room)
     texts = [shortened(text, share) if share >= min(len(text), 20) else "" for text, share in zip(texts, shares)]
     hits = [f"{head}\n{text}".rstrip() for head, text in zip(heads, texts)]
     return "\n\n".join(["\n".join(top), *hits])
@@ -4717,7 +4800,7 @@ def outline(page: Page, budget: int) -> str:
     while len(levels) > 2 and sum(len(line) + 1 for level, line in lines if level in levels) > budget:
         levels.pop()
     shown = [line for level, line in lines if level in levels]
-    step = math.ceil(sum(len(line) + cjk_count(line) + 1 for line in shown) / max(1, budget))
+    step = math.ceil(sum(cost(line) + 1 for line in shown) / max(1, budget))
     if len(shown) < 2 or step >= len(shown):
         return ""
     which = "start_index and heading" if step == 1 else f"start_index and heading, one in {step} shown"
@@ -4767,9 +4850,9 @@ def render_passages(page: Page, arguments: Json, max_chars: int) -> str:
     """The passages that answer the query, or '' if there are none."""
     head = page_head(page)
     budget = min(arguments.get("max_length") or max_chars // 2, max_chars)
-    found = passages(page, arguments["query"], max(budget // 2, budget - len("".join(head)) - 200))
+    found = passages(page, arguments["query"], max(1, budget // 2, budget - len("".join(head)) - 200))
     opening = f"Passages that best match the query, from {len(page.content)} characters. Read on with start_index."
-    body = "\n\n".join(f"[start_index={p.start}, to {p.end}] {p.section}".rstrip() + f"\n{p.text}" for p in found)
+    body = "\n\n".join(map(Passage.labelled, found))
     return body and "\n".join([opening, *head, fenced("page_text", body)])
 
 
@@ -4985,7 +5068,7 @@ def run_tool(name: str, given: Json, context: Context) -> Outcome:
         return text, made
     except WebSearchError as error:
         audit["outcome"] = error.kind
-        raise WebSearchError(error.kind, config.redact(error.message), error.status, error.retry_after) from None
+        raise error.saying(config.redact(error.message)) from None
     finally:
         values = {key: config.redact(value) for key, value in audit.items()}
         is_plain = pattern(r"(?a)[\w.,:-]+").fullmatch  # all else is quoted, so that a line stays one line
