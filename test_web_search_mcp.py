@@ -395,6 +395,23 @@ def test_the_cache_is_bounded_by_bytes_and_by_age(monkeypatch):
     assert [cache.get("d", lambda value=value: value, w.Deadline()) for value in ("old", "new")] == ["old", "new"]
 
 
+def test_each_view_of_a_page_is_charged_to_the_cache(serve):
+    site, using = serve({"/": f"<base href=/{'a' * 2000}/>" + "<a href=b>c</a> " * 500}), client()
+    using.fetch(site.url, "text")
+    assert len(using.fetch(site.url).content) < w.CACHE_BYTES - using.copies.room
+
+
+def test_a_fresh_fetch_neither_joins_nor_yields_to_an_earlier_one(serve):
+    release, using = threading.Event(), client()
+    site = serve({"/": lambda _: (release.wait(PATIENCE), "old")[1] if len(site.seen) == 1 else "new"})
+    with ThreadPoolExecutor() as pool:
+        earlier = pool.submit(using.fetch, site.url)
+        eventually(lambda: site.seen)
+        assert using.fetch(site.url, fresh=True).content == "new"
+        release.set()
+        assert (earlier.result().content, using.fetch(site.url).content) == ("old", "new")
+
+
 def test_a_follower_takes_over_when_the_leader_is_cancelled(serve):
     stall, first, shared = Stall(), w.Deadline(), client()
     site = serve({"/": lambda request: stall(request) if len(site.seen) == 1 else "<p>second</p>"})
@@ -869,6 +886,11 @@ MARKDOWN = {
     "<b>a</b><strong>b<b>c</b></strong> <b></b>d": "**abc** d",
     f"<a href='/{'a-' * 100}'>x</a>": f"[x](https://h.example/{'a-' * 100})",
     r"AT&T caf&eacute; &copy; C:\dir\_x a_b 1 < 2": r"AT&T café © C:\dir\_x a_b 1 < 2",
+    "Title<br>---": "Title\n\\---",
+    "降低银行\n资金<b>成\n本</b>": "降低银行资金**成本**",
+    "costs 5<sup><a href=#f2>2</a></sup>": "costs 5[2]",
+    "<ol style='list-style-type: lower-alpha'><li>x</ol>": "a. x",
+    "<h3><button aria-expanded=false>Q</button></h3><p hidden>A<p hidden>B": "### Q\n\nA",
     "<p># not a heading</p>one<br>two": "\\# not a heading\n\none\ntwo",
     "<code>a`b</code> <code><a href=f>f()</a></code>": "`` a`b `` [`f()`](https://h.example/d/f)",
     # links and images
@@ -1038,6 +1060,11 @@ EASILY_LOST = {
     + "".join(f"<p class=comment>Reply {n} {PROSE}" for n in range(5)),
     "A jar": "{top}<div class=section id=cookies><h2>Cookies</h2><p>A jar keeps them.</div><p>The end. {prose}",
     "Riders": "{top}<figure><figcaption>Figure 1: Riders by year.</figcaption></figure><p>The end. {prose}",
+    "max_age: 5": "{top}<div id=cookies><p>Like this:</p><pre>max_age: 5</pre></div><p>The end. {prose}",
+    "30 June": "{top}<dl class=meta><dt>Closing date<dd>30 June</dl><p>The end. {prose}",
+    "C seats\n- SSO": "{top}"
+    + "".join(f"<div class=subscription><h2>{n}</h2><ul><li>{n} seats<li>SSO</ul></div>" for n in "ABC")
+    + "<p>The end. {prose}",
     "of 1999": "{top}<footer class=footnotes><ol><li>See the timetable of 1999.</ol></footer>",
     "five euros": "{top}<div class=card-footer>It costs five euros.</div><p>The end. {prose}",
     "Quota": "{top}</main><footer>Port</footer><div hidden id=S:0><p>Quota is 40.</p></div>",
@@ -1050,6 +1077,11 @@ def test_short_or_oddly_placed_content_is_kept(wanted):
     main = EASILY_LOST[wanted].format(top=f"<main><h1>Harbour ferries</h1>{STORY}", story=STORY, prose=PROSE)
     content = w.extract(site_page(main)).content
     assert wanted in content and "Other story" not in content
+
+
+def test_a_gap_in_the_text_is_announced():
+    page = w.extract(f"<h1>Harbour ferries</h1>{STORY}<div class=newsletter>Subscribe today</div><p>The end. {PROSE}")
+    assert "Subscribe" not in page.content and "full_page=true" in page.notes[0]
 
 
 def test_long_addresses_cannot_blow_a_small_page_up():
@@ -1357,6 +1389,10 @@ def test_passages_come_in_page_order_with_true_offsets():
     found = w.passages(page, "café max_wal_size", 3000)
     assert len(found) > 1 and found == sorted(found)
     assert all(page.content[p.start : p.end].strip("\n") == p.text for p in found)
+
+
+def test_headings_on_adjacent_lines_each_start_a_passage():
+    assert w.split_passages(w.read_text("# a\nb\n" * 3, "", "text/markdown")) == [(0, 6), (6, 12), (12, 18)]
 
 
 def test_a_small_reply_still_finishes_the_best_paragraph():
@@ -1711,6 +1747,14 @@ def test_a_feed_may_use_html_entities(provide):
 def test_domain_filters_are_read_as_typed(text, include):
     query = w.make_query(text, 5, include)
     assert query.text == "x" and query.admits("https://a.example/Docs/1") and not query.admits("https://c.example/")
+
+
+def test_an_operator_inside_a_phrase_is_text():
+    assert w.make_query('"on site:notes" x site:"a.example"', 5)[:3] == ('"on site:notes" x', 5, ("a.example",))
+
+
+def test_deepseeks_escapes_are_undone_outside_code():
+    assert w.without_escapes("a\\-b `\\.` \\`c\\!\n```\n\\\\srv\n```") == "a-b `\\.` `c!\n```\n\\\\srv\n```"
 
 
 def test_r37_ten_huge_hits_share_the_budget(provide):
@@ -2494,10 +2538,11 @@ def test_the_doctor_masks_a_proxys_login_and_checks_certificate_files(tmp_path, 
 
 def test_without_its_packages_the_server_starts_and_says_what_to_install(indexed, monkeypatch):
     lines = [call("web_fetch", 1, url="http://127.0.0.1:9/"), call("web_search", 2, query="vpn")]
+    lines += [call("web_fetch", 3, url=indexed.search("vpn")[0].url, format="text", full_page=True)]
     stdin = "\n".join(map(json.dumps, lines)).encode()
     done = command("--stdio", "--index", indexed.config.index, python=(sys.executable, "-I", "-S"), stdin=stdin)
     texts = {answer["id"]: text_of(answer) for answer in map(json.loads, done.out.splitlines())}
-    assert "pip install requests" in texts[1] and "Remote access" in texts[2]
+    assert "pip install requests" in texts[1] and "Remote access" in texts[2] and "Menu" in texts[3]
     monkeypatch.setitem(sys.modules, "html2text", None)
     page = w.extract("<h1>T</h1><p><b>x</b>")
     assert page.content == "T\n\nx" and "pip install html2text" in page.notes[0]

@@ -2030,6 +2030,7 @@ PLUG_WORDS = (
 )
 THREAD_URL = r"(?i)forum|bbs|community\.|/threads?/|showthread|viewtopic|/questions/\d|discuss|/comments/|/issues/\d"
 PRICE = r"(?i)[$€£¥￥₹] ?\d|\d ?(?:[€£元]|eur|usd|chf)|\b(?:in|out of) stock|sold out|auf lager|ausverkauft|[有缺]货"
+ITEM_TAGS = table("li dt dd")
 STOPS = tuple('.!?。！？”"')
 AUTHOR = r"""(?i)author|user-?_?name|creator|["' ]user["' ]"""
 LITTLE_TEXT = 400  # characters; with no more than this, look further, and suspect a shell or a wall
@@ -2362,10 +2363,28 @@ def keep_essentials(survey: Survey, kept: list[bool]) -> None:
             kept[number] |= cues.isdisjoint(ASIDE | {"related"}) and bool(pattern(PRICE).search(block.text))
 
 
+def keep_whole(survey: Survey, kept: list[bool]) -> None:
+    """Half a list, or a text with a paragraph, its code or its terms missing, misleads more than a plain cut."""
+    numbers, blocks = list(compress(range(len(kept)), kept)), survey.blocks
+    amid = range(numbers[0] + 1, numbers[-1]) if numbers else ()
+    lists = {blocks[number].box.parent for number in numbers if blocks[number].box.node.tag in ITEM_TAGS}
+    for number in (number for number in range(len(kept)) if not kept[number] and survey.links[number] < 0.5):
+        block, cues, tag = blocks[number], survey.cues[number], blocks[number].box.node.tag
+        if tag in ITEM_TAGS:
+            kept[number] = block.box.parent in lists or (tag != "li" and number in amid and CLUTTER.isdisjoint(cues))
+        elif tag == "pre" and number in amid:
+            kept[number] = True
+            kept[number - 1] |= blocks[number - 1].text.endswith((":", "："))
+        elif tag == "p" and number in amid and kept[number - 1] and kept[number + 1]:
+            kept[number] = block.text.endswith(STOPS) and cues.isdisjoint(ASIDE | {"caption", "promo"})
+
+
 def keep_labels(survey: Survey, kept: list[bool]) -> None:
     """Kept text keeps its heading or term, and in a thread its author."""
     for number in reversed(range(len(kept))):
         block, cues = survey.blocks[number], survey.cues[number]
+        if any(kept[number + 1 : number + 2]):
+            cues -= survey.cues[number + 1]  # what did not sink the text does not sink its label
         if kept[number] or not FURNITURE.isdisjoint(cues):
             continue
         if block.box.node.tag in HEADINGS or block.box.node.tag in ("dt", "summary", "caption"):
@@ -2385,6 +2404,7 @@ def main_content(layout: Layout, document: Document, title: str, url: str) -> li
     close_gaps(survey, kept)
     keep_link_lists(survey, kept)
     keep_essentials(survey, kept)
+    keep_whole(survey, kept)
     if sum(map(mul, survey.sizes, kept)) < LITTLE_TEXT:
         kept = [keep or CLUTTER.isdisjoint(cues) for keep, cues in zip(kept, survey.cues)]
     keep_labels(survey, kept)
@@ -2890,6 +2910,12 @@ def sparse_page(page: Page, document: Document, html: str, words: str) -> Page:
     return page._replace(content=f"{page.content}\n\n{stated}".lstrip(), notes=(*page.notes, note))
 
 
+def has_gaps(layout: Layout, kept: Sequence[bool]) -> bool:
+    """Whether more than links was left out between the first and the last block that were kept."""
+    numbers = list(compress(range(len(kept)), kept))
+    return any(not kept[n] and not layout.blocks[n].linked for n in (range(numbers[0], numbers[-1]) if numbers else ()))
+
+
 def read_html(html: str, url: str, view: View, deadline: Deadline) -> Page:
     layout = Layout(document := parse_html(html, deadline, skim=not view.full_page))
     if document.skimmed and not layout.blocks:
@@ -2907,7 +2933,7 @@ def read_html(html: str, url: str, view: View, deadline: Deadline) -> Page:
     content = write_blocks(writer, layout, kept)
     words = " ".join([block.text for block in compress(layout.blocks, kept)])
     whole = document.skimmed + sum([len(block.text) + 1 for block in layout.blocks])
-    if whole > 1.5 * len(words) + LITTLE_TEXT:
+    if whole > 1.5 * len(words) + LITTLE_TEXT or has_gaps(layout, kept):
         notes.append(f"Main content only: {len(words) / whole:.0%} of the page's text. full_page=true shows the rest.")
     if any(node.text().strip() for node in document.found[":hidden"]):
         notes.append("Text that is hidden from readers was left out.")
@@ -3499,6 +3525,7 @@ def hits_at(data: Any, path: str, snippet: str, day: str, title: str = "title", 
         raise failure(0, message_in(data) or text_at(data, "errors") or "It reported an error")
     if not isinstance(rows, list):
         raise broken(f"JSON with no list of results at {path!r}")
+    rows = rows[:-1] if rows[-1:] == [{}] else rows  # as YaCy ends its lists
     return Results(hit_of(text_at(row, paths) for paths in (title, url, snippet, day)) for row in rows)
 
 
@@ -3742,7 +3769,7 @@ def read_own_engine(response: Response, config: Config, query: Query) -> Results
         hits = hits_at(data, paths["results"], paths["snippet"], paths["date"], paths["title"], paths["url"])
         if "{" in paths["url"]:
             pairs = zip(hits, dig(data, paths["results"]))
-            hits = Results(hit._replace(url=fill_template(paths["url"], row)) for hit, row in pairs if row)
+            hits = Results(hit._replace(url=fill_template(paths["url"], row)) for hit, row in pairs)
     base = pattern(r"//[^/]*@").sub("//", response.url.partition("?")[0])  # links must not inherit our login
     return Results(hit._replace(url=hit.url and join_url(base, hit.url)) for hit in hits)
 
