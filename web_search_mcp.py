@@ -1529,7 +1529,8 @@ class Document(HTMLParser):
         if self.repeats_formula(node, classes):
             return False
         is_spoken = not SPOKEN_CLASSES.isdisjoint(classes) and node.tag not in CELLS
-        if is_spoken or (is_hidden(node, style) and not self.opens_on_click(node)):
+        is_closed = is_hidden(node, style)
+        if is_spoken or (is_closed and not self.opens_on_click(node)):
             self.found[":hidden"].append(node)
             if is_spoken and (cell := self.innermost.get("td")):
                 self.spoken[self.open[cell]] = node
@@ -1539,7 +1540,7 @@ class Document(HTMLParser):
             self.found[noticed].append(node)
         elif node.get("aria-expanded") == "false" and not node.has("aria-controls"):
             self.panel_due = self.size + ACCORDION_REACH
-        elif not noticed and node.tag not in NEVER_ORDINARY:
+        elif not noticed and not is_closed and node.tag not in NEVER_ORDINARY:
             self.ordinary.add(node.source)
         return True
 
