@@ -564,9 +564,8 @@ class Config:
     def secrets(self) -> list[str]:
         """Keys, tokens and passwords, also as a URL would spell them, longest first."""
         found = [getattr(self, name) for name, row in SETTINGS.items() if row.secret]
-        named = [
-            (header.name, part) for header in self.host_headers for part in (header.value, header.value.split()[-1])
-        ]
+        named = [(header.name, header.value) for header in self.host_headers]
+        named += [(name, value.split()[-1]) for name, value in named]  # the token without its "Bearer"
         for parts in (urlsplit(getattr(self, name)) for name in SETTINGS if is_url_setting(name)):
             for name, _, typed in (field.partition("=") for field in parts.query.split("&")):
                 named += [(name, value) for value in (typed, unquote(typed), unquote_plus(typed))]
@@ -578,7 +577,7 @@ class Config:
         return sorted(forms, key=len, reverse=True)
 
     def without_secrets(self, text: str) -> str:
-        """For results and pages. A password that is a plain word, such as admin, would be an ordinary word there."""
+        """For what a provider found. A password that is a plain word, such as admin, is just a word there."""
         for secret in self.secrets:
             text = text if pattern("[a-z]{1,8}").fullmatch(secret) else text.replace(secret, "***")
         return text
@@ -2018,7 +2017,7 @@ SECTION_CLASS = r"""class=["']?sect(?:ion|\d)(?:["']| id)"""
 STREAMED = r"""\bid=["']?S:"""  # React sends late content after the footer, and moves it into place by script
 FURNITURE = table("menu footer dialog consent")
 ASIDE = FURNITURE | {"comment"}  # counts for little when the page as a whole is measured
-CLUTTER = FURNITURE | table("sidebar comment related promo slider form hidden review")  # is never kept by a mere rule
+CLUTTER = FURNITURE | table("sidebar comment related promo slider form hidden review")  # most rules leave it out
 HARMLESS_AMID = table("body footer hidden")  # between paragraphs: a card's last line, a table for wide screens
 NUMBERED_CAPTION = r"\w{1,12}\.? ?\d{1,3}(?:[.:–-]|$)|[图表] ?\d"  # "Figure 3: ...", which the text refers to
 PLUG_HEADING = (
@@ -2364,11 +2363,16 @@ def keep_essentials(survey: Survey, kept: list[bool]) -> None:
             kept[number] |= cues.isdisjoint(ASIDE | {"related"}) and bool(pattern(PRICE).search(block.text))
 
 
+def kept_span(kept: Sequence[bool]) -> range:
+    """The blocks from the first that is kept to the last."""
+    numbers = list(compress(range(len(kept)), kept))
+    return range(numbers[0], numbers[-1] + 1) if numbers else range(0)
+
+
 def keep_whole(survey: Survey, kept: list[bool]) -> None:
     """Half a list, or a text with a paragraph, its code or its terms missing, misleads more than a plain cut."""
-    numbers, blocks = list(compress(range(len(kept)), kept)), survey.blocks
-    amid = range(numbers[0] + 1, numbers[-1]) if numbers else ()
-    lists = {blocks[number].box.parent for number in numbers if blocks[number].box.node.tag in ITEM_TAGS}
+    amid, blocks = kept_span(kept), survey.blocks
+    lists = {block.box.parent for block in compress(blocks, kept) if block.box.node.tag in ITEM_TAGS}
     for number in (number for number in range(len(kept)) if not kept[number] and survey.links[number] < 0.5):
         block, cues, tag = blocks[number], survey.cues[number], blocks[number].box.node.tag
         if tag in ITEM_TAGS:
@@ -2442,7 +2446,8 @@ def list_label(number: int, style: str) -> str:
 
 def list_markers(node: Node) -> dict[Node, str]:
     items = [child for child in node.elements() if child.tag == "li"]
-    style = next((letter for name, letter in LIST_STYLES.items() if name in style_of(node)), node.get("type"))
+    css = style_of(node)
+    style = next((letter for name, letter in LIST_STYLES.items() if name in css), node.get("type"))
     step, markers = -1 if node.has("reversed") else 1, {}
     number = node.number("start", len(items) if step < 0 else 1)
     for item in items:
@@ -2913,8 +2918,7 @@ def sparse_page(page: Page, document: Document, html: str, words: str) -> Page:
 
 def has_gaps(layout: Layout, kept: Sequence[bool]) -> bool:
     """Whether more than links was left out between the first and the last block that were kept."""
-    numbers = list(compress(range(len(kept)), kept))
-    return any(not kept[n] and not layout.blocks[n].linked for n in (range(numbers[0], numbers[-1]) if numbers else ()))
+    return any(not kept[number] and not layout.blocks[number].linked for number in kept_span(kept))
 
 
 def read_html(html: str, url: str, view: View, deadline: Deadline) -> Page:
@@ -3267,6 +3271,10 @@ def word_line(text: str) -> str:
     return f" {' '.join(words_of(pattern(LINK_TARGET).sub(']', text)))} "
 
 
+def word_lines(page: Page, spans: Sequence[Span]) -> list[str]:
+    return [word_line(page.content[start:end]) for start, end in spans]
+
+
 LINK_TARGET = r"\]\([^\s()]*\)"
 
 
@@ -3360,8 +3368,7 @@ def passages(page: Page, query: str, max_length: int = 4000) -> list[Passage]:
     if not isinstance(page, Page) or not isinstance(query, str) or not isinstance(max_length, int) or max_length < 1:
         raise WebSearchError("invalid", "passages takes a Page, the query as text, and a max_length from 1 up.")
     spans = split_passages(page, max(50, min(PASSAGE, max_length // 4)))  # so that none is cut before its match
-    lines = [word_line(page.content[start:end]) for start, end in spans]
-    ranked = rank_passages(page, query, spans, lines)
+    ranked = rank_passages(page, query, spans, word_lines(page, spans))
     following = [span for span in spans if ranked and span[0] == ranked[0][1]]  # an answer often runs on
     is_cut_short = following and not page.content.endswith("\n", 0, following[0][0])
     place = 1 if is_cut_short else 2
@@ -3908,9 +3915,9 @@ def is_conclusive(results: Results) -> bool:
 APPLICATION_ID = 0x57534D49  # "WSMI": marks the file as ours
 INDEX_FORMAT = 1
 # All rows about a page share its id. `copies` has its Markdown, with headings, anchors and passage ends as JSON in
-# `layout`, and its HTML as compressed UTF-8, from which other views are made. `words` has a word
-# line for each passage, `labels` those of its title and headings, and `names` what it defines. `aliases` leads from
-# the page_identity of each URL that gave a page to that page's own URL.
+# `layout`, and its HTML as compressed UTF-8, from which other views are made. `words` has a word line for each
+# passage, `labels` those of its title and headings, and `names` what it defines. `aliases` leads from the
+# page_identity of each URL that gave a page to that page's own URL.
 SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {INDEX_FORMAT};
@@ -3987,7 +3994,7 @@ def store_page(db: sqlite3.Connection, page: Page, response: Response, source: s
     delete_page(db, page.url)
     store_alias(db, page.url, page.url)
     spans = split_passages(page)
-    lines = "\n".join(word_line(page.content[start:end]) for start, end in spans)
+    lines = "\n".join(word_lines(page, spans))
     link_share = min(1, len(word_line(" ".join(pattern(LINK).findall(page.content)))) / len(lines))
     row = (page.url, source, date.today().isoformat(), page.date, page.title, len(page.content), link_share)
     number = db.execute("INSERT INTO pages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
@@ -4240,9 +4247,8 @@ def weigh_copy(copy: Copy) -> int | None:
 
 
 def weigh_results(results: Results) -> int | None:
-    if "index" in results.provider.split(",") or (
-        results.notes and not results
-    ):  # an update or a mended provider shows at once
+    """Answers from the index and doubtful empty ones are not kept, so an update or a mended provider shows at once."""
+    if "index" in results.provider.split(",") or (results.notes and not results):
         return None
     return 1000 + sum(1000 + sys.getsizeof(hit.snippet) for hit in results)
 
@@ -4583,9 +4589,8 @@ class Folder(Source):
             self.read_file(root)
             return
         self.folder, inside = self.name.rstrip("/") + "/", os.path.join(os.path.realpath(root), "")
-        for folder, folders, files in os.walk(
-            root, onerror=lambda error: self.skip(error.filename, str(error.strerror))
-        ):
+        tree = os.walk(root, onerror=lambda error: self.skip(error.filename, str(error.strerror)))
+        for folder, folders, files in tree:
             folders[:] = sorted(name for name in folders if not name.startswith("."))
             for path in (os.path.join(folder, name) for name in sorted(files + folders) if not name.startswith(".")):
                 if os.path.islink(path) and not os.path.realpath(path).startswith(inside):
@@ -4681,9 +4686,7 @@ class Crawl(Source):
         elif self.is_readable(page):
             if len(page.content) < MAX_NOTICE and self.sizes.get(identity, 0) not in (0, len(page.content)):
                 self.doubtful.append((url, page, response))
-            elif (first := self.keep(url, page, response)) != landed and landed.startswith(
-                first.partition("?")[0] + "?"
-            ):
+            elif differs_by_query(landed, self.keep(url, page, response)):
                 return  # the same page again, as with a session id, which would give each link anew
         self.seen.add(landed)
         if not self.folder:
@@ -4740,6 +4743,10 @@ class Crawl(Source):
             if error.kind != "refused" and not 400 <= error.status < 429:
                 self.skip(address, error.message)
             return ""
+
+
+def differs_by_query(url: str, other: str) -> bool:
+    return url != other and url.startswith(other.partition("?")[0] + "?")
 
 
 def start_folder(asked: str, landed: str, links: Sequence[str]) -> str:

@@ -121,19 +121,13 @@ class Http(Driver):
         return json.loads(self.post(message).getresponse().read())
 
 
+def spelled(cell):
+    return format(cell, ".3g" if cell < 100 else ".0f") if isinstance(cell, float) else str(cell)
+
+
 def show(title, rows):
     print(f"\n{title}")
-    cells = [
-        [
-            f"{cell:.3g}"
-            if isinstance(cell, float) and cell < 100
-            else f"{cell:.0f}"
-            if isinstance(cell, float)
-            else str(cell)
-            for cell in row
-        ]
-        for row in rows
-    ]
+    cells = [list(map(spelled, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
     for row in cells:
         print("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths)), flush=True)
