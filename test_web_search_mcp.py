@@ -368,6 +368,18 @@ def test_the_approval_note_names_every_late_import_and_default_host():
     assert SOURCE.count("socket.socket(") == 1
 
 
+def test_the_ways_out_are_those_that_the_approval_note_names():
+    ways = {"getaddrinfo", "socket", "create_connection", "urlopen", "get_page", "call_provider"}
+    callers = {
+        (node.func.attr, function.name)
+        for function in ast.walk(ast.parse(PRODUCT.read_text(encoding="utf-8")))
+        if isinstance(function, ast.FunctionDef)
+        for node in ast.walk(function)
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ways
+    }
+    assert callers == {("getaddrinfo", "resolve"), ("socket", "dial"), ("get_page", "send"), ("call_provider", "call")}
+
+
 def test_importing_starts_nothing_and_loads_no_package():
     probe = (
         "import sys, threading, web_search_mcp; print(threading.active_count(), {'requests', 'ssl'} & set(sys.modules))"

@@ -10,7 +10,11 @@
 
 A note for whoever must approve this file
 -----------------------------------------
-Hosts it may contact. Every outgoing socket is opened by Connection.dial, in section 5.
+Ways out. All are in section 5: `resolve` looks names up, and Connection.dial opens every outgoing socket. Later
+sections reach them through two methods alone, which you can search for:
+  * Network.get_page, called by Downloader.send, for URLs that a caller or a page chose. The address policy applies.
+  * Network.call_provider, called by Client.call, for the endpoints in Config. Those addresses are trusted.
+Hosts it may contact.
   * The search providers in use, and no others. `doctor` lists them for your settings.
       mcp.exa.ai, search.parallel.ai     with either one's key, or when nothing at all is configured
       api.deepseek.com, api.search.brave.com, api.tavily.com     each with its own key
