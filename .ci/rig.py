@@ -55,6 +55,14 @@ def timed(work, *arguments, **options):
     return (time.perf_counter() - started) * 1000
 
 
+def ask_tool(client, name, **arguments):
+    """A tool's text, from this process."""
+    import web_search_mcp as product
+
+    tool = product.TOOLS[name]
+    return tool.run(tool.read(arguments), product.Context(client, product.Deadline()))[0]
+
+
 def start_listener(line):
     """Start a program whose last argument is a port, on a free one, and wait for it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -1,0 +1,78 @@
+"""Scores search on questions in plain words. FOLDER holds tasks.jsonl, xquad.LANGUAGE.json, and the man pages in man/.
+
+The tasks are lines from tldr-pages (its contributors, CC-BY-4.0), each with its example and the man page that answers
+it. The pages are man1, man5 and man8 of PACKAGES in Debian 12, made by `mandoc -Thtml`. XQuAD is by Artetxe, Ruder
+and Yogatama (2020, CC-BY-SA-4.0). Half of the pages' tasks, and half of the articles' questions, are set aside: no
+tuning may look at them.
+"""
+
+import json
+import re
+import subprocess
+import tempfile
+import zlib
+from pathlib import Path
+from statistics import mean, median
+
+import manuals
+from rig import ask_tool
+
+import web_search_mcp as product
+
+PACKAGES = (
+    "coreutils util-linux systemd procps iproute2 tar curl rsync openssh-client findutils grep sed diffutils e2fsprogs "
+    "apt dpkg passwd mount gzip wget lvm2"
+)
+
+
+def is_set_aside(name):
+    return zlib.crc32(name.encode()) % 2 == 0
+
+
+def make_man_pages(target):
+    target.mkdir()
+    with tempfile.TemporaryDirectory() as scratch:
+        subprocess.run(["apt-get", "download", "-qq", *PACKAGES.split()], cwd=scratch, check=True, capture_output=True)
+        for package in Path(scratch).glob("*.deb"):
+            subprocess.run(["dpkg-deb", "-x", package, scratch], check=True)
+        for page in Path(scratch).glob("usr/share/man/man[158]/*.gz"):
+            if not page.is_symlink():
+                html = subprocess.run(["mandoc", "-Thtml", page], capture_output=True).stdout
+                (target / f"{page.stem}.html").write_bytes(html)
+
+
+def tasks(folder, set_aside):
+    rows = map(json.loads, (Path(folder) / "tasks.jsonl").read_text(encoding="utf-8").splitlines())
+    return [row for row in rows if is_set_aside(row["page"]) == set_aside]
+
+
+def right_page(client, rows):
+    """MRR@10."""
+    found = ([hit.url for hit in client.search(row["task"], 10)] for row in rows)
+    return mean(manuals.reciprocal_rank(urls, [row["page"]]) for urls, row in zip(found, rows))
+
+
+def option_shown(client, rows):
+    """How often one default reply shows the task's one long option, and the median size of those replies."""
+    shown, sizes = [], []
+    for row in rows:
+        if len(options := set(re.findall(r"(?<![\w-])--[a-z][\w-]+", row["example"]))) == 1:
+            reply = ask_tool(client, "web_search", query=f"{row['page'].rsplit('.', 2)[0]} {row['task']}")
+            shown.append(bool(re.search(re.escape(options.pop()) + r"(?![\w-])", reply)))
+            sizes.append(len(reply))
+    return mean(shown), median(sizes)
+
+
+def answers_found(folder, set_aside, step=1):
+    """For each language, how often 2,000 characters of one long page hold the answer with some of its context."""
+    for path in sorted(Path(folder).glob("xquad.*.json")):
+        articles = json.loads(path.read_text(encoding="utf-8"))["data"]
+        paragraphs = [(article["title"], part) for article in articles for part in article["paragraphs"]]
+        page = product.Page("", "", "\n\n".join(part["context"] for _, part in paragraphs))
+        asked = [(part, qa) for title, part in paragraphs if is_set_aside(title) == set_aside for qa in part["qas"]]
+        found = []
+        for part, qa in asked[::step]:
+            start, answer = qa["answers"][0]["answer_start"], qa["answers"][0]["text"]
+            wanted = part["context"][max(0, start - 8) : start + len(answer) + 8].strip()
+            found.append(any(wanted in passage.text for passage in product.passages(page, qa["question"], 2000)))
+        yield path.suffixes[0][1:], mean(found)
