@@ -928,7 +928,7 @@ def in_any_spelling(secret: str) -> str:
     def spellings(sign: str) -> str:
         code = ord(sign)
         escapes = rf"{quote(sign, safe='')}|%(?:25)?{code:02x}|&#0*{code};|&#x0*{code:x};|&[a-z]+;|\\u{code:04x}"
-        return rf"(?:\\?{re.escape(sign)}|(?i:{escapes}))"
+        return rf"(?:\\{{0,3}}{re.escape(sign)}|(?i:{escapes}))"
 
     return "".join(sign if sign.isascii() and sign.isalnum() else spellings(sign) for sign in secret)
 
@@ -1765,6 +1765,9 @@ class Node:
     def find(self, *tags: str) -> Node | None:
         return next((node for node in self.descendants() if node.tag in tags), None)
 
+    def has_text(self) -> bool:
+        return any(child.strip() if isinstance(child, str) else child.has_text() for child in self.children)
+
     def text(self) -> str:
         return "".join([child if isinstance(child, str) else child.text() for child in self.children])
 
@@ -2080,17 +2083,15 @@ def spell_options(node: Node, parent: Node) -> None:
 
 def spell_drawing(node: Node, parent: Node) -> None:
     """The words in a drawing are kept. An icon becomes a picture that only an otherwise empty cell will show."""
-    words = " ".join(n.text() for n in node.descendants() if n.tag in ("text", "foreignobject")).strip()
-    title = node.find("title")
-    label = node.get("aria-label") or (title.text() if title else "")
+    parts = list(node.descendants()) if node.children else []
+    words = " ".join([part.text() for part in parts if part.tag in ("text", "foreignobject")]).strip()
+    title = "".join([part.text() for part in parts if part.tag == "title"][:1])
     before = parent.children[-2] if len(parent.children) > 1 else ""
     is_in_text = parent.tag == "figure" or (parent.tag == "p" and isinstance(before, str) and before.strip())
     if words or (is_in_text and node.get("aria-hidden") != "true" and "icon" not in node.source):
-        become(node, VERBATIM, GAP, f"[drawing: {label} {words}".strip(": ") + "]", GAP)
+        become(node, VERBATIM, GAP, f"[drawing: {node.get('aria-label') or title} {words}".strip(": ") + "]", GAP)
     else:
-        become(node, "icon")
-        node.source = element("icon", alt=label).source
-        node.parsed = None
+        become(node, "icon", *([element("icon", alt=title)] if title else []))
 
 
 def spell_email(node: Node, parent: Node) -> None:
@@ -2232,10 +2233,11 @@ CLASS_TRAITS = {  # names that mean the same in every style sheet that has them
 ROLE_TRAITS = {**dict.fromkeys(ARIA_TAGS, "role"), "tab": "tab", "tabpanel": "tabpanel", "math": "formula"}
 
 # A quick look at a start tag's text tells whether its attributes are worth parsing.
-WORTH_A_LOOK = pattern(
-    r"hidden|d-none|style|sr-only|screen-reader|tex\b|math|formula|equation|tab|role|aria-(?:controls|expanded)|target=.#"
-    r"|[\"' -](?:flex|block|code|mono|monospace|pre)[\"' ]|cfemail"
+WORTH_A_LOOK = pattern(  # each choice starts with a plain letter, which lets the search skip ahead
+    r"hidden|d-none|style=|style |sr-only|screen-reader|tex\b|math|formula|equation|tab(?!index)|role|cfemail|aria-[ce]"
+    r"""|target=.#|flex(?![\w:-])|block(?![\w:-])|code(?![\w:-])|mono|whitespace-pre"""
 )
+OPENER = pattern("aria-controls|aria-expanded|-target=|popovertarget")
 INVISIBLE_STYLE = pattern(r";display:none;|;visibility:(?:hidden|collapse);|;(?:left|top|text-indent):-(?:\d{4}|999)")
 NO_EXTENT = pattern(r";(?:max-)?(?:height|width):[01](?:px)?;")
 NO_OPACITY = pattern(r";opacity:0(?:\.0+)?%?;")
@@ -2277,7 +2279,7 @@ def traits_of(node: Node) -> tuple[str, ...]:
     traits += [
         "formula" if TEX_ATTRIBUTE.search(node.source) else None,
         "tab" if "tab" in node.get("for") else None,
-        "opener" if "aria-" in node.source or "target=" in node.source else None,
+        "opener" if OPENER.search(node.source) else None,
         "hidden" if is_hidden(node) else None,
     ]
     return tuple(dict.fromkeys(filter(None, traits)))
@@ -2290,12 +2292,13 @@ def traits_of(node: Node) -> tuple[str, ...]:
 # close them. What no reader sees is built too, but is not attached to the tree. `tokenize` drives the same callbacks in
 # half the time of HTMLParser.feed, and in linear time on any input; a test holds the two to the same tree.
 
-VOID_TAGS = word_set("area base br col embed frame hr img input link meta param source track wbr")
+VOID_TAGS = word_set("br embed frame hr img input source")
 IGNORED_TAGS = word_set("head body col param track wbr")
 RAW_TAGS = word_set("script style title textarea iframe noembed noframes xmp")  # what they hold is not markup
 EMBEDS = ("iframe", "frame", "embed", "object", "video", "audio")
-UNSEEN_TAGS = RAW_TAGS | word_set("template select datalist canvas rp html link meta base area")
-WANTED_AGAIN = word_set("a area base html input link meta script time title").union(EMBEDS)
+UNSEEN_TAGS = RAW_TAGS | word_set("template select datalist canvas rp")
+STATEMENTS = word_set("area base html link meta")  # they show nothing, but say something of the page
+WANTED_AGAIN = STATEMENTS.union(EMBEDS, ["a", "input", "script", "time", "title"])
 SPECIAL_TAGS = UNSEEN_TAGS | TAG_TRAITS.keys()
 SKIMMED_TAGS = ("nav", "footer")  # a third of a typical page, and no part of its main content
 TAKEN_WHOLE = RAW_TAGS.union(SKIMMED_TAGS, ["svg"])
@@ -2311,6 +2314,7 @@ IMPLIED_ENDS = {
         (["tbody", "tfoot", "thead"], "tbody tfoot thead tr caption", "table"),
         (["tr"], "tr caption", "table"),
         (["li"], "li", "ul ol menu table"),
+        (["option", "optgroup"], "option", "select"),
         (["a"], "a", "table div li"),
     ]
     for tag in tags
@@ -2341,7 +2345,9 @@ class TreeBuilder(HTMLParser):
     handle_startendtag = handle_starttag
 
     def handle_data(self, data: str) -> None:
-        self.open[-1].children.append(data if data.isascii() and data.isprintable() else INVISIBLE.sub("", data))
+        self.open[-1].children.append(
+            data if data.isspace() or data.isprintable() and data.isascii() else visible(data)
+        )
 
     def handle_endtag(self, tag: str) -> None:
         if self.open[-1].tag == tag and tag != "body":
@@ -2363,11 +2369,13 @@ class TreeBuilder(HTMLParser):
             if (place := self.innermost.get(ended)) and place > self.nearest(limits):
                 self.close_to(place)
         node = Node(tag, source)
+        if tag in WANTED_AGAIN:
+            self.document.found[tag].append(node)
+            if tag in STATEMENTS:
+                return
         if (traits := self.known.get(source)) is None:
             traits = self.known[source] = traits_of(node)
         is_shown = not (traits or tag in SPECIAL_TAGS) or self.judge(node, traits)
-        if tag in WANTED_AGAIN:
-            self.document.found[tag].append(node)
         depth = len(self.open)
         if is_shown and depth > MAX_DEPTH:
             node.traits = ()
@@ -2378,7 +2386,7 @@ class TreeBuilder(HTMLParser):
         self.outer.append(self.innermost.get(tag, 0))
         self.innermost[tag] = depth
         self.open.append(node)
-        if tag in VOID_TAGS or tag == "html" or (source[-1:] == "/" and self.closes_itself(node, is_shown)):
+        if tag in VOID_TAGS or (source[-1:] == "/" and self.closes_itself(node, is_shown)):
             self.end_element()
 
     def closes_itself(self, node: Node, is_shown: bool) -> bool:
@@ -2391,7 +2399,8 @@ class TreeBuilder(HTMLParser):
         if node.traits or node.is_block:
             parent = self.open[-1]
             if parent.children and parent.children[-1] is node:
-                self.spell(node, parent)
+                if node.traits:
+                    self.spell(node, parent)
                 parent.is_block |= node.is_block
 
     def spell(self, node: Node, parent: Node) -> None:
@@ -2468,6 +2477,7 @@ def mark_embed(node: Node, base: str) -> None:
     inner = node.find("source") or node
     address = join_url(base, node.get("data-src") or node.get("src") or node.get("data") or inner.get("src") or "data:")
     is_seen = min(node.number("width", 9), node.number("height", 9)) > 1 and len(address) < 500
+    is_seen &= node.tag != "video" or not node.has("muted") or node.has("controls")  # else it is a moving background
     label = f"{node.tag.replace('iframe', 'frame')}: {node.get('title')}"
     if is_seen and address and not address.startswith(("data:", "about:", "javascript:", "blob:")):
         node.children = [element(VERBATIM, [GAP, visible(f"[{label} {quote(address, URL_SAFE + '#')}]"), GAP])]
@@ -2675,8 +2685,10 @@ def flatten(cell: Node) -> None:
                 first.children.insert(0, marker)
         elif node.tag == "tr":
             node.children = [item for inner in node.elements() for item in ("; ", *inner.children)][1:]
-    if (icon := cell.find("icon", "img")) and not cell.text().strip():  # a tick must not read as a blank
-        become(icon, "span", one_line(icon.get("alt") or icon.get("title")))
+    if not cell.has_text():  # a tick must not read as a blank
+        icons = (node for node in cell.descendants() if node.tag in ("icon", "img"))
+        labels = (icon.get(name) for icon in icons for name in ("alt", "aria-label", "title"))
+        cell.children = [one_line(next(filter(None, labels), ""))]
 
 
 def table_grid(rows: list[list[Node]]) -> list[list[Item]]:
@@ -2782,6 +2794,10 @@ class Layout:
 # ======================================================================================================================
 # 10. Main content
 # ======================================================================================================================
+# A Survey measures a Layout once. From it each block gets named features: of its own text, of its group (the blocks
+# with the same path of tags and classes, such as a page's paragraphs or its teasers), of its place, and of the cues on
+# the boxes around it. WEIGHTS adds them up to a score. A few rules then guard against loss: for an agent, noise costs
+# tokens but loss gives wrong answers.
 
 # What an element's tag, class, id or role says about all that is inside it.
 CUES = {
@@ -2811,31 +2827,27 @@ CUES = {
 }
 CUE_OF = {word: cue for cue, words in CUES.items() for word in words.split()}
 NAMING_ATTRIBUTES = pattern(r"""\s(class|id|role|itemprop) ?= ?("[^"]*|'[^']*|\S*)""")
+CLASS_WORD = pattern(r"[A-Z]?[a-z]{2,}")
+TOPIC_WORD = pattern(r"[\u3040-\u9fff]{2}|\w{4,}")
+THREAD_TYPE = pattern("Discussion|QAPage")
+ARTICLE_TYPE = pattern("Article|Posting")
 TITLED_TAGS = (
     word_set("section dt") | HEADINGS.keys()
 )  # their ids are made from their text, which may be about anything
 SECTION_CLASS = pattern(r"""class=["']?sect(?:ion|\d)(?:["']| id)""")
-STREAMED = pattern(r"""\bid=["']?S:""")  # React sends late content after the footer, and moves it into place by script
 FURNITURE = word_set("menu footer dialog consent")
 ASIDE = FURNITURE | {"comment"}  # counts for little when the page as a whole is measured
 CLUTTER = FURNITURE | word_set("sidebar comment related promo slider form hidden review")  # most rules leave it out
+SIGNPOSTS = word_set("menu sidebar footer")  # a bare link there is never content
 HARMLESS_AMID = word_set("body footer hidden")  # between paragraphs: a card's last line, a table for wide screens
-NUMBERED_CAPTION = pattern(r"\w{1,12}\.? ?\d{1,3}(?:[.:–-]|$)|[图表] ?\d")  # "Figure 3: ...", which the text refers to
-PLUG_HEADING = pattern(
-    r"related|also|more (?:from|like|art|stor|post)|similar|recommend|popular|recent|latest|trending|review|comment"
-    r"|newsletter|subscribe|share|about the author|testimonial|read next|ähnlich|mehr zum|kommentar|相关|推荐|评论|热门"
-)
-PLUG_WORDS = pattern(
-    r"cookie|subscrib|newsletter|sign up|log ?in|sign in|privacy|rights reserved|affiliate|read more|learn more"
-    r"|click here|follow us|share|contact us|advertis|©|datenschutz|weiterlesen|版权|责任编辑|分享|登录"
-)
 THREAD_URL = pattern(
     r"(?i)forum|bbs|community\.|/threads?/|showthread|viewtopic|/questions/\d|discuss|/comments/|/issues/\d"
 )
 PRICE = pattern(
     r"(?i)[$€£¥￥₹] ?\d|\d ?(?:[€£元]|eur|usd|chf)|\b(?:in|out of) stock|sold out|auf lager|ausverkauft|[有缺]货"
 )
-ITEM_TAGS = word_set("li dt dd")
+ASIDE_TYPE = word_set("em i small time")  # a whole block in these is a remark, a pitch or a date
+POINTER = pattern(r"[^:：]{3,25}[:：] ?\S+ \S+ \S+ ")  # "Read also: " and a headline, in any language
 STOPS = tuple('.!?。！？”"')
 AUTHOR = pattern(r"""(?i)author|user-?_?name|creator|["' ]user["' ]""")
 LITTLE_TEXT = 400  # characters; with no more than this, look further, and suspect a shell or a wall
@@ -2844,37 +2856,36 @@ PROSE_FROM = 40  # what a block has beyond this many characters counts as prose
 # Each feature's weight on a page with next to no prose, and on one with much; other pages lie between. A block is
 # kept if its features add up to more than 0. Fitted by .ci/fit.py on WCXB (Murrough Foley, 2026, CC-BY-4.0).
 WEIGHTS = """
-after_lead       -0.44 -0.94      ends_in_colon     0.38  0.44      links            -0.80 -0.56
-any              -0.89 -0.60      ends_in_dots     -1.19 -1.04      listing           1.48  0.22
-before_headline  -0.91 -0.16      ends_in_stop      0.32  0.30      menu             -0.50 -0.50
-beside_lead       0.03  0.08      ends_open        -0.40 -0.29      near_end         -0.11 -0.55
-body              0.58  0.47      figure           -0.67 -0.90      near_headline     1.25  0.97
-box1_density      0.28  0.47      footer           -1.12 -0.94      no_headline       1.25  1.68
-box1_headline    -0.20 -0.36      form             -1.09 -1.18      outside_article  -0.60 -0.94
-box1_links       -0.16 -0.50      group_count       1.42  0.11      outside_main     -2.02 -0.76
-box1_text        -0.13 -0.24      group_leads       0.24 -0.02      page_lead        -0.39 -0.20
-box2_density     -0.35 -0.58      group_of_one     -0.08 -0.63      page_prose       -1.26 -0.47
-box2_headline    -0.06  0.24      group_on_topic    0.71  0.32      plug_words       -1.00 -0.40
-box2_links       -0.32 -0.83      group_text        2.48  1.43      product          -0.26 -0.67
-box2_text         0.27  0.56      header           -0.48 -0.18      promo            -0.50 -0.50
-box3_density      0.08  0.37      hidden           -0.50 -0.50      prose_nearby     -0.54  0.06
-box3_headline     0.44  0.12      in_core           0.83  0.68      quote             0.57  0.46
-box3_links        0.05 -0.57      in_wide_core      0.10  0.78      related          -0.60 -0.50
-box3_text         0.08  0.02      is_code           0.19  0.24      repeat_long      -2.66 -3.04
-byline           -0.26 -0.76      is_heading        0.77  0.04      repeat_short     -1.81 -1.51
-callout           0.56  0.82      is_item          -1.23  0.16      review           -1.00 -0.50
-caption          -1.25 -1.41      is_other         -0.64 -0.95      sidebar          -0.59 -0.50
-comment          -1.26 -1.71      is_paragraph      0.08 -0.59      slider           -0.65 -0.50
-consent          -1.36 -1.47      is_table         -0.06  0.50      thread           -0.52 -0.59
-details           0.75  0.77      legal            -0.75 -1.06      under_plug       -0.43 -0.54
-dialog           -1.97 -1.28      length            0.03 -0.02      with_headline     0.39  0.76
+after_lead           -0.30 -0.79      group_length          0.06  0.12      near_end             -0.15 -0.53
+any                  -0.66 -0.49      group_links          -0.28 -0.29      near_headline         0.81  0.59
+before_headline      -0.77 -0.33      group_of_one         -0.16 -0.58      no_headline           0.69  1.16
+beside_lead           0.02  0.05      group_on_topic        0.73  0.29      not_in_stated_body   -0.35 -0.33
+body                  0.57  0.23      group_repeats        -1.43 -1.05      outside_article      -0.57 -0.95
+box_density          -0.04  0.45      group_stops           0.20  0.27      outside_articleBody  -0.33 -0.39
+box_links            -0.44 -0.68      group_text            1.75  0.90      outside_main         -1.68 -0.96
+byline               -0.01 -0.52      header               -0.39 -0.14      page_lead            -0.26 -0.38
+callout               0.09  0.15      hidden               -0.50 -0.50      page_prose           -0.63 -0.18
+caption              -1.26 -1.35      in_core               0.55  0.70      product               0.06 -0.37
+comment              -0.73 -1.23      in_stated_body        0.04  0.10      promo                -0.50 -0.50
+consent              -0.79 -0.81      in_wide_core         -0.20  0.54      prose_nearby         -0.42  0.13
+details               0.08  0.53      is_code               0.28  0.36      quote                 0.56  0.39
+dialog               -1.46 -1.09      is_heading            0.72  0.17      related              -0.68 -0.62
+ends_in_colon         0.31  0.32      is_item              -0.99 -0.02      repeat_long          -2.10 -2.53
+ends_in_dots         -1.03 -0.92      is_other             -0.70 -0.76      repeat_short         -0.73 -0.70
+ends_in_stop          0.19  0.15      is_paragraph          0.07 -0.54      review               -0.59 -0.50
+ends_open            -0.13 -0.05      is_table             -0.04  0.31      set_aside            -0.81 -0.66
+figure               -0.60 -0.83      legal                -0.30 -0.36      sidebar              -0.50 -0.50
+footer               -1.50 -1.36      length               -0.07 -0.08      slider               -0.84 -0.50
+form                 -0.53 -0.77      links                -0.35 -0.36      thread               -0.61 -0.72
+group_count           1.08  0.29      listing               1.51  0.22      with_headline         0.83  0.65
+group_leads           0.18  0.08      menu                 -0.50 -0.50
 """
 Features = dict[str, float]
 
 
 @cache
 def weight_table() -> dict[str, tuple[float, float]]:
-    return {name: (float(a), float(b)) for name, a, b in pattern(r"(\w+) +(\S+) +(\S+)").findall(WEIGHTS)}
+    return {name: (float(a), float(b)) for name, a, b in zip(*[iter(WEIGHTS.split())] * 3)}
 
 
 def cues_of(node: Node) -> tuple[frozenset[str], str]:
@@ -2886,7 +2897,7 @@ def cues_of(node: Node) -> tuple[frozenset[str], str]:
         if name == "class":
             kind += value.partition(" ")[0].rstrip("0123456789\"'")
         if name != "id" or not is_titled:
-            names += pattern(r"[A-Z]?[a-z]{2,}").findall(value)
+            names += CLASS_WORD.findall(value)
     cues = frozenset(filter(None, map(CUE_OF.get, map(str.lower, names))))
     return cues - {"sidebar", "hidden", "footer"} if "callout" in cues else cues, kind
 
@@ -2909,9 +2920,8 @@ def headline_of(blocks: Sequence[Block], title: str) -> int:
     return best
 
 
-# Where a box stands: its own and its ancestors' cues; a hash of its path of tags and classes, which a group of blocks
-# such as a page's posts has in common; and its holder, the nearest box, itself or above, with several blocks.
-Place = tuple[frozenset[str], int, Union[Box, None]]
+# Where a box stands: its own and its ancestors' cues, and a hash of its path of tags and classes.
+Place = tuple[frozenset[str], int]
 
 
 class Survey:
@@ -2924,10 +2934,13 @@ class Survey:
         self.headline = headline_of(blocks, title)
         self.boxes = [box for box in layout.boxes if box.end > box.first]
         self.places = self.place_boxes()
-        self.cues, self.paths, self.holders = zip(*[self.places[block.box] for block in blocks])
+        self.cues, self.paths = zip(*[self.places[block.box] for block in blocks])
         prose = [max(0, size * (1 - 0.8 * link) - PROSE_FROM) for size, link in zip(self.sizes, self.links)]
         types = [str(record.get("@type")) for record in document.records]
-        self.is_thread = self.looks_like_thread(prose, " ".join(types), document, url)
+        self.is_article = bool(ARTICLE_TYPE.search(" ".join(types)) or document.meta("article:published_time"))
+        self.is_product = "product" in document.meta("og:type") or "Product" in types
+        self.is_thread = self.looks_like_thread(prose, " ".join(types), url)
+        self.stated_body = " ".join(document.record("articleBody").split())
         if self.is_thread:  # there, comments are the content
             self.cues = tuple(cues - {"comment"} for cues in self.cues)
         counted = [1 if ASIDE.isdisjoint(cues) else 0.1 for cues in self.cues]
@@ -2940,25 +2953,21 @@ class Survey:
         for number, path in enumerate(self.paths):
             self.groups.setdefault(path, []).append(number)
         self.lead = max(self.groups.values(), key=lambda group: self.amount(self.prose, group))
-        self.topic = list(dict.fromkeys(pattern(r"[\u3040-\u9fff]{2}|\w{4,}").findall(title.lower())))[:10]
-        self.plugs = set(self.under_plugs())
-        self.is_product = "product" in document.meta("og:type") or "Product" in types
+        self.topic = list(dict.fromkeys(TOPIC_WORD.findall(title.lower())))[:10]
 
     def place_boxes(self) -> dict[Box | None, Place]:
         totals = [0, *accumulate(self.sizes)]
-        places: dict[Box | None, Place] = {None: (frozenset(), 0, None)}
+        places: dict[Box | None, Place] = {None: (frozenset(), 0)}
         known: dict[str, tuple[frozenset[str], str]] = {}
         for box in self.boxes:
-            cues, path, holder = places[box.parent]
+            cues, path = places[box.parent]
             if (key := box.node.tag + box.node.source) not in known:
                 known[key] = cues_of(box.node)
             own, kind = known[key]
             share = (totals[box.end] - totals[box.first]) / totals[-1]
             if own and not (share > 0.15 and self.is_frame(box, own, share)):
                 cues |= own
-            if 1 < box.end - box.first < (holder.end - holder.first if holder else math.inf):
-                holder = box
-            places[box] = (cues, hash((path, kind)), holder)
+            places[box] = (cues, hash((path, kind)))
         return places
 
     def is_frame(self, box: Box, cues: frozenset[str], share: float) -> bool:
@@ -2969,13 +2978,13 @@ class Survey:
             return False
         return share > (0.85 if self.headline >= 0 else 0.5)
 
-    def looks_like_thread(self, prose: Sequence[float], types: str, document: Document, url: str) -> bool:
-        if pattern("Discussion|QAPage").search(types) or THREAD_URL.search(url):
+    def looks_like_thread(self, prose: Sequence[float], types: str, url: str) -> bool:
+        if THREAD_TYPE.search(types) or THREAD_URL.search(url):
             return True
         besides = sum(compress(prose, map(ASIDE.isdisjoint, self.cues)))
-        is_article = pattern("Article|Posting|Product").search(types) or document.meta("article:published_time")
+        has_comments = any("comment" in cues for cues in self.cues)
         asks = self.headline >= 0 and self.blocks[self.headline].text.endswith(("?", "？"))
-        return (besides < 1500 or asks) and not is_article and any("comment" in cues for cues in self.cues)
+        return (besides < 1500 or asks) and has_comments and not self.is_article and not self.is_product
 
     @staticmethod
     def amount(totals: Sequence[float], numbers: Iterable[int]) -> float:
@@ -3003,21 +3012,11 @@ class Survey:
             "group_text": math.sqrt(self.amount(self.text, group) / self.text[-1]),
             "group_on_topic": sum([any(map(text.__contains__, self.topic)) for text in texts]) / len(texts),
             "group_leads": group is self.lead,
+            "group_links": sum([self.links[number] for number in group]) / len(group),
+            "group_length": math.log(min(400, sum([self.sizes[number] for number in group]) / len(group)) / 50),
+            "group_stops": sum([text.endswith(STOPS) for text in texts]) / len(texts),
+            "group_repeats": 0 if group is self.lead else 1 - len(set(texts)) / len(texts),
         }
-
-    def holder_features(self, holder: Box | None) -> Features:
-        """The make-up of the three nearest boxes that hold more than this block."""
-        features: Features = {}
-        if not holder:
-            return features
-        for links, text, density, headline in HOLDER_FEATURES:
-            size = self.text[holder.end] - self.text[holder.first]
-            features[links] = (self.linked[holder.end] - self.linked[holder.first]) / size
-            features[text] = math.sqrt(size / self.text[-1])
-            features[density] = math.log(min(300, 1 + size / (holder.end - holder.first)) / 50) / 2
-            features[headline] = holder.first <= self.headline < holder.end
-            holder = self.places[holder.parent][2] or holder
-        return features
 
     def regions(self) -> dict[str, Iterable[int]]:
         """Features that a block has by where it stands."""
@@ -3029,28 +3028,14 @@ class Survey:
             "with_headline": self.core(min(1000, 0.3 * total), self.headline) if self.headline >= 0 else (),
             "before_headline": range(self.headline),
             "after_lead": range(self.lead[-1] + 1, count),
-            "under_plug": self.plugs,
         }
-        for tag in ("main", "article"):
+        for tag in ("main", "article", "articleBody"):
             named = (box for box in self.boxes if box.node.tag == tag or tag in box.node.source)
-            marked = [box for box in named if tag in (box.node.tag, box.node.get("role"))]
+            marked = [box for box in named if tag in (box.node.tag, box.node.get("role"), box.node.get("itemprop"))]
             if box := max(marked, key=lambda box: self.text[box.end] - self.text[box.first], default=None):
                 if self.text[box.end] - self.text[box.first] > 0.25 * self.text[-1]:
                     regions["outside_" + tag] = [*range(box.first), *range(box.end, count)]
         return regions
-
-    def under_plugs(self) -> Iterator[int]:
-        """The blocks under a heading such as "Related posts"."""
-        end = level = 0
-        for number, block in enumerate(self.blocks):
-            rank = HEADINGS.get(block.box.node.tag)
-            if rank and (number >= end or rank <= level):
-                holder = self.holders[number]
-                is_plug = len(block.text) < 50 and PLUG_HEADING.search(block.text.lower())
-                end = holder.end if holder and is_plug and number != self.headline else 0
-                level = rank
-            if number < end:
-                yield number
 
     def block_features(self) -> Iterator[Features]:
         text = self.text
@@ -3059,7 +3044,6 @@ class Survey:
         count = len(self.blocks)
         lead_holder = self.blocks[self.lead[0]].box.parent
         first_seen = dict[str, int]()
-        plug_words = PLUG_WORDS.search
         for number, block in enumerate(self.blocks):
             words = block.text
             size = self.sizes[number]
@@ -3074,10 +3058,16 @@ class Survey:
             }
             if first_seen.setdefault(words, number) < number:
                 features["repeat_long" if size > PROSE_FROM else "repeat_short"] = 1
-            if size < 300 and plug_words(words.lower()):
-                features["plug_words"] = 1
+            if len(self.stated_body) > LITTLE_TEXT and PROSE_FROM < size and number < 1000:
+                features["in_stated_body" if words[5:PROSE_FROM] in self.stated_body else "not_in_stated_body"] = 1
+            if len(block.items) < 3 and getattr(block.items[0], "tag", "") in ASIDE_TYPE:
+                features["set_aside"] = 1
             if parent and lead_holder in (parent, parent.parent):
                 features["beside_lead"] = 1
+            if parent:  # the make-up of the box around it
+                size = text[parent.end] - text[parent.first]
+                features["box_links"] = (self.linked[parent.end] - self.linked[parent.first]) / size
+                features["box_density"] = math.log(min(300, 1 + size / (parent.end - parent.first)) / 50) / 2
             if 0 <= headline < number:
                 features["near_headline"] = 1 / (1 + (text[number] - text[headline]) / 1500)
                 features["near_end"] = ((prose[number] - prose[headline]) / (prose[-1] - prose[headline] + 1)) ** 2
@@ -3088,11 +3078,8 @@ class Survey:
         page = weigh(self.page_features())
         by_path = {path: page + weigh(self.group_features(group)) for path, group in self.groups.items()}
         by_cues = {cues: weigh(dict.fromkeys(cues, 1)) for cues in set(self.cues)}
-        by_holder = {holder: weigh(self.holder_features(holder)) for holder in set(self.holders)}
-        scores = [
-            weigh(own) + by_path[path] + by_cues[cues] + by_holder[holder]
-            for own, path, cues, holder in zip(self.block_features(), self.paths, self.cues, self.holders)
-        ]
+        features = zip(self.block_features(), self.paths, self.cues)
+        scores = [weigh(own) + by_path[path] + by_cues[cues] for own, path, cues in features]
         for name, numbers in self.regions().items():
             weight = weigh({name: 1})
             for number in numbers:
@@ -3100,7 +3087,6 @@ class Survey:
         return scores
 
 
-HOLDER_FEATURES = [[f"box{n}_{name}" for name in ("links", "text", "density", "headline")] for n in (1, 2, 3)]
 KINDS = {
     "p": "is_paragraph",
     "li": "is_item",
@@ -3121,12 +3107,9 @@ def by_score(survey: Survey) -> list[bool]:
         bounded = [-2 if scores[n] < -2 else 2 if scores[n] > 2 else scores[n] for n in group]
         mean = sum([score * sizes[n] for score, n in zip(bounded, group)]) / sum([sizes[n] for n in group])
         for score, number in zip(bounded, group):
-            kept[number] = score + mean > 0
+            is_signpost = survey.links[number] > 0.9 and not SIGNPOSTS.isdisjoint(survey.cues[number])
+            kept[number] = score + mean > 0 and not is_signpost
     return kept
-
-
-def is_signpost(cues: frozenset[str], links: float) -> bool:
-    return links > 0.9 and not cues.isdisjoint(("menu", "sidebar", "footer"))
 
 
 def running_box(survey: Survey, totals: Sequence[int]) -> tuple[Box, bool]:
@@ -3139,21 +3122,69 @@ def running_box(survey: Survey, totals: Sequence[int]) -> tuple[Box, bool]:
 
 
 def close_gaps(survey: Survey, kept: list[bool]) -> None:
-    """The short, repeated or odd blocks of a running text belong to it too."""
+    """The short, repeated or odd blocks of a running text belong to it too. In an article, links are teasers."""
     totals = [0, *accumulate(map(mul, survey.sizes, kept))]
     box, running = running_box(survey, totals)
     for number in (number for number in range(box.first, box.end) if not kept[number]):
         cues = survey.cues[number] - survey.places[box][0]
-        block = survey.blocks[number]
+        tag = survey.blocks[number].box.node.tag
+        is_text = survey.links[number] < 0.5
         amid = totals[box.first] < totals[number] < totals[box.end]
-        if block.box.node.tag == "pre" or "callout" in cues:
+        if tag == "pre" or "callout" in cues:
             kept[number] = cues.isdisjoint(ASIDE | {"related", "promo"})
         elif running and cues.isdisjoint(CLUTTER | {"caption", "byline", "legal"}):
-            after_heading = number and kept[number - 1] and survey.blocks[number - 1].box.node.tag in HEADINGS
-            kept[number] = survey.links[number] < 0.9 or (block.box.node.tag != "div" and bool(amid or after_heading))
-        elif running and amid and survey.links[number] < 0.5:
-            is_legend = "caption" in cues and NUMBERED_CAPTION.match(block.text)
-            kept[number] = bool(is_legend) or cues <= HARMLESS_AMID
+            is_led_to = amid or (kept[number - 1] and survey.blocks[number - 1].box.node.tag in HEADINGS)
+            is_reference = survey.links[number] < 0.9 or (tag != "div" and is_led_to)
+            kept[number] = is_text or (is_reference and not survey.is_article)
+        elif running and amid and is_text:
+            kept[number] = cues <= HARMLESS_AMID
+
+
+def kept_span(kept: Sequence[bool]) -> range:
+    """The blocks from the first that is kept to the last."""
+    numbers = list(compress(range(len(kept)), kept))
+    return range(numbers[0], numbers[-1] + 1) if numbers else range(0)
+
+
+def keep_by_role(survey: Survey, kept: list[bool]) -> None:
+    """What scores low for its brevity, yet may be the answer: a caption, code, a term, a price, the rest of a list."""
+    blocks = survey.blocks
+    span = kept_span([keep or number == survey.headline for number, keep in enumerate(kept)])
+    seen = {block.text for block in compress(blocks, kept)}
+    lists = {block.box.parent for block in compress(blocks, kept) if block.box.node.tag == "li"}
+    for number in (number for number in span[1:] if not kept[number] and survey.links[number] < 0.9):
+        block = blocks[number]
+        tag = block.box.node.tag
+        cues = survey.cues[number]
+        if "caption" in cues:  # galleries and responsive layouts repeat them
+            kept[number] = block.text not in seen and cues.isdisjoint(ASIDE | {"related"})
+            seen.add(block.text)
+        elif tag == "pre" or (tag == "li" and block.box.parent in lists):
+            kept[number] = True
+        elif tag == "li" and cues == {"promo"}:  # the plans on a page of prices
+            kept[number] = not block.linked and not survey.is_article
+        elif CLUTTER.isdisjoint(cues) and not block.linked:
+            is_near = 0 < number - survey.headline < 12 and len(block.text) < 200
+            opens_section = is_near and tag == "p" and blocks[number - 1].box.node.tag == "h2"
+            kept[number] = bool(tag in ("dt", "dd") or opens_section or (is_near and PRICE.search(block.text)))
+
+
+def keep_streamed(survey: Survey, kept: list[bool]) -> None:
+    """React sends late content after the footer, and moves it into place by script."""
+    for box in (box for box in survey.boxes if "S:" in box.node.source and box.node.get("id").startswith("S:")):
+        for number in range(box.first, box.end):
+            kept[number] |= CLUTTER.isdisjoint(survey.cues[number]) and not survey.blocks[number].linked
+
+
+def drop_echoes(survey: Survey, kept: list[bool]) -> None:
+    """An article often has its summary or a pull quote a second time, in another kind of box, and pointers to others."""
+    first_path: dict[str, int] = {}
+    for number in compress(range(len(kept)), kept) if survey.is_article else ():
+        block = survey.blocks[number]
+        if POINTER.match(block.text) and 0.6 < survey.links[number] < 1 and block.box.node.tag in ("p", "div"):
+            kept[number] = False
+        elif survey.sizes[number] > 2 * PROSE_FROM and block.box.node.tag not in ("pre", "table", "li"):
+            kept[number] = first_path.setdefault(block.text, survey.paths[number]) == survey.paths[number]
 
 
 def keep_link_lists(survey: Survey, kept: list[bool]) -> None:
@@ -3165,48 +3196,10 @@ def keep_link_lists(survey: Survey, kept: list[bool]) -> None:
     if not (box := next((box for box in titled if totals[box.end] - totals[box.first] >= 0.8 * totals[-1]), None)):
         return
     shared = survey.places[box][0] | {"body"}
-    for number in range(headline + 1, box.end):
-        if survey.blocks[number].box.node.tag == "li" and number not in survey.plugs and survey.cues[number] <= shared:
+    for number in range(headline + 1, box.end) if not survey.is_article else ():
+        if survey.blocks[number].box.node.tag == "li" and survey.cues[number] <= shared:
             after_heading = survey.blocks[number - 1].box.node.tag in HEADINGS
             kept[number] |= kept[number - 1] or (after_heading and kept[number - 2])
-
-
-def keep_essentials(survey: Survey, kept: list[bool]) -> None:
-    """What scores low for its brevity or its place, yet may be the answer: a price, code, a warning, late content."""
-    streamed = [box for box in survey.boxes if "S:" in box.node.source and STREAMED.search(box.node.source)]
-    late = {number for box in streamed for number in range(box.first, box.end)}
-    for number in (number for number in range(survey.headline + 1, len(kept)) if not kept[number]):
-        block = survey.blocks[number]
-        cues = survey.cues[number]
-        if cues.isdisjoint(CLUTTER):
-            kept[number] = "callout" in cues or block.box.node.tag == "pre" or (number in late and not block.linked)
-        is_near_headline = survey.headline >= 0 and number - survey.headline < 12
-        if is_near_headline and len(block.text) < 80 and not block.linked:
-            kept[number] |= cues.isdisjoint(ASIDE | {"related"}) and bool(PRICE.search(block.text))
-
-
-def kept_span(kept: Sequence[bool]) -> range:
-    """The blocks from the first that is kept to the last."""
-    numbers = list(compress(range(len(kept)), kept))
-    return range(numbers[0], numbers[-1] + 1) if numbers else range(0)
-
-
-def keep_whole(survey: Survey, kept: list[bool]) -> None:
-    """Half a list, or a text with a paragraph, its code or its terms missing, misleads more than a plain cut."""
-    amid = kept_span(kept)
-    blocks = survey.blocks
-    lists = {block.box.parent for block in compress(blocks, kept) if block.box.node.tag in ITEM_TAGS}
-    for number in (number for number in range(len(kept)) if not kept[number] and survey.links[number] < 0.5):
-        block = blocks[number]
-        cues = survey.cues[number]
-        tag = blocks[number].box.node.tag
-        if tag in ITEM_TAGS:
-            kept[number] = block.box.parent in lists or (tag != "li" and number in amid and CLUTTER.isdisjoint(cues))
-        elif tag == "pre" and number in amid:
-            kept[number] = True
-            kept[number - 1] |= blocks[number - 1].text.endswith((":", "："))
-        elif tag == "p" and number in amid and kept[number - 1] and kept[number + 1]:
-            kept[number] = block.text.endswith(STOPS) and cues.isdisjoint(ASIDE | {"caption", "promo"})
 
 
 def keep_labels(survey: Survey, kept: list[bool]) -> None:
@@ -3231,13 +3224,11 @@ def main_content(layout: Layout, document: Document, title: str, url: str) -> li
     if not layout.blocks:
         return []
     survey = Survey(layout, document, title, url)
-    kept = [keep and not sign for keep, sign in zip(by_score(survey), map(is_signpost, survey.cues, survey.links))]
-    close_gaps(survey, kept)
-    keep_link_lists(survey, kept)
-    keep_essentials(survey, kept)
-    keep_whole(survey, kept)
+    kept = by_score(survey)
+    for rule in (close_gaps, keep_link_lists, keep_by_role, keep_streamed, drop_echoes):
+        rule(survey, kept)
     if sum(map(mul, survey.sizes, kept)) < LITTLE_TEXT:
-        kept = [keep or CLUTTER.isdisjoint(cues) for keep, cues in zip(kept, survey.cues)]
+        kept = [keep or cues & CLUTTER <= {"hidden"} for keep, cues in zip(kept, survey.cues)]
     keep_labels(survey, kept)
     if not any(keep for number, keep in enumerate(kept) if number != survey.headline):
         kept = [keep or FURNITURE.isdisjoint(cues) for keep, cues in zip(kept, survey.cues)]
@@ -3419,7 +3410,7 @@ MARK_LIKE = pattern(
     r"(?=[\\*`_<&(])(?=\\(?![^\W_]| \w)|(?<! )\*|\*(?! )|`|(?<![^\W_])_|_(?![^\W_])|<[^\s=]|<$|&#?\w+;|(?<=\])\()"
 )
 LINE_LIKE_A_BLOCK = pattern(
-    r"(?m)^(?:\d{1,9}(?=[.)](?: |$))|(?=#{1,6}(?: |$)|[-+*](?: |$)|>|~~~|[-=_*][-=_* ]*$|<[a-zA-Z/!?]|\[[^]]*\]:))"
+    r"(?m)^(?:\d{1,9}(?=[.)](?: |$))|(?=#{1,6}(?: |$)|[-+*](?: |$)|>|~~~|[-=][-= ]*$|[_ ]{3,}$|[* ]{3,}$|<[a-zA-Z/!?]|\[(?:[^]\\`]|\\.){0,999}\]:))"
 )
 BRACKET = pattern(r"[][]")
 PAIRED_BRACKETS = pattern(r"[^][]*(?:\[[^][]*\][^][]*)*")
@@ -3538,7 +3529,8 @@ class MarkdownWriter(TextWriter):
         pieces = [""]
         for (tag, text), (_, following) in zip(groups, [*groups[1:], ("", "")]):
             opens = text[0] in EDGES or can_emphasize(text[0], pieces[-1][-1:])
-            if tag and opens and (text[-1] in EDGES or can_emphasize(text[-1], following[:1])):
+            closes = text[-1] in EDGES or can_emphasize(text[-1], following[:1])
+            if tag and opens and closes and "*" not in text:
                 text = with_edges_outside(text, partial(self.marker.mark, tag))
             pieces.append(ESCAPE + text if text[0] == "(" and pieces[-1].endswith("]") else text)
         return "".join(pieces)
@@ -4285,7 +4277,12 @@ class OpenDocumentReader(XmlReader):
 
     def on_list(self, xml: Element) -> list[Item]:
         style = attribute(xml, "style-name") or "".join(self.lists[-1:])
-        if not (self.lists or attribute(xml, "continue-numbering") == "true" or attribute(xml, "continue-list")):
+        if not (
+            self.lists
+            or self.slides
+            or attribute(xml, "continue-numbering") == "true"
+            or attribute(xml, "continue-list")
+        ):
             self.counts[style].clear()
         depth = len(self.lists)
         levels = self.levels(self.styles.get(style))
@@ -4300,6 +4297,11 @@ class OpenDocumentReader(XmlReader):
             items += [*(paragraph(first.children, first.tag, label, depth) if label else [first]), *rest]
         self.lists.pop()
         return items
+
+    def on_text_box(self, xml: Element) -> list[Item]:
+        if self.slides:  # there, numbers run on through one box
+            self.counts.clear()
+        return [element("div", self.inside(xml))]
 
     def on_s(self, xml: Element) -> list[Item]:
         return [" " * min(int(attribute(xml, "c", "1")), 200)]
@@ -4543,7 +4545,7 @@ def omissions(document: Document, layout: Layout, kept: Sequence[bool]) -> Itera
     whole = sum([len(block.text) + 1 for block in layout.blocks]) + len(ANY_TAG.sub("", "".join(document.menus)))
     if whole > 1.5 * shown + LITTLE_TEXT or has_gaps(layout, kept):
         yield f"Main content only: {shown / whole:.0%} of the page's text. full_page=true shows the rest."
-    if document.found["shrunk"] or any(node.text().strip() for node in document.found["hidden"]):
+    if document.found["shrunk"] or any(map(Node.has_text, document.found["hidden"])):
         yield "Text that is hidden from readers was left out."
 
 
@@ -4573,7 +4575,7 @@ def write_page(document: Document, url: str, options: FetchOptions, deadline: De
 def read_html(response: Response, options: FetchOptions, deadline: Deadline) -> Document:
     html = text_of(response)
     document = parse_html(html, response.url, deadline, options.full_page)
-    if document.menus and not document.root.text().strip():
+    if document.menus and not document.root.has_text():
         document = parse_html(html, response.url, deadline)
     named = next((node.text() for node in document.found["title"] if node.text().strip()), "")
     document.title = one_line(named or document.meta("og:title"))
@@ -4703,13 +4705,20 @@ def read_old_office(response: Response, options: FetchOptions, deadline: Deadlin
     raise WebSearchError("unreadable", LOCKED if is_locked else remedy)
 
 
-COLUMN_GAP = pattern(r"(?<=\S) {3,}(?=\S)")
+def is_like_a_row(words: Sequence[str]) -> bool:
+    return len(words) > 1 and not words[-1].endswith((".", ",", ":", "-")) and sum(map(str.islower, words)) < 4
 
 
 def pdf_text(page: Any) -> str:
-    """A page's text. Where it may hold a table, spaces keep its columns."""
-    text = str(page.extract_text(space_width=100))  # at the default width, words run together
-    return visible(well_formed(text)).strip()
+    """A page's text in reading order. Lines that may be a table's take their spacing from the page's layout."""
+    lines = str(page.extract_text(space_width=100)).split("\n")  # at the default width, words run together
+    rows = [is_like_a_row(line.split()) for line in lines]
+    with suppress(Exception):  # older releases of pypdf have no layout mode
+        if any(map(all, zip(rows, rows[1:]))):
+            laid_out = page.extract_text(extraction_mode="layout", layout_mode_scale_weight=1.0).split("\n")
+            spaced = {tuple(line.split()): line.rstrip() for line in laid_out if "   " in line.strip()}
+            lines = [spaced.get(tuple(line.split()), line) for line in lines]
+    return visible(well_formed("\n".join(lines))).strip("\n").rstrip()
 
 
 def pdf_outline(reader: Any, entries: Sequence[Any], level: int = 1) -> Iterator[tuple[int, int, str]]:

@@ -8,25 +8,27 @@ up, so each is used a second time, disguised and cut short, to make the weights 
 """
 
 import codecs
+import os
 import random
 import re
 import sys
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
-import wcxb
-from scipy import sparse
-from scipy.optimize import minimize
-from scipy.special import expit
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the order of sums must not vary, or the weights would
+import numpy as np  # noqa: E402
+import wcxb  # noqa: E402
+from scipy import sparse  # noqa: E402
+from scipy.optimize import minimize  # noqa: E402
+from scipy.special import expit  # noqa: E402
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import web_search_mcp as product  # noqa: E402
 
 RECALL_WEIGHT = 1.6  # losing content is worse than keeping noise
-SHARPNESS = 2  # of the step from dropping a block to keeping it
-LOG_LOSS = 0.05
-RIDGE = 0.15
+SHARPNESS = 3  # of the step from dropping a block to keeping it
+LOG_LOSS = 0.02
+RIDGE = 0.25
 CLUTTER_AT_MOST = -0.5  # a cue for clutter counts against a block, even where the labels are too few to show it
 DISGUISED = 0.15  # how much a disguised page counts
 
@@ -64,6 +66,11 @@ def rot13(text):
     return codecs.encode(text, "rot13")
 
 
+def parse(sample):
+    response = product.Response(sample.url, 200, product.UTF8_HTML, sample.html.encode())
+    return product.read_html(response, product.FetchOptions(), product.Deadline())
+
+
 def cut_short(layout, content, words):
     """Take all but the first so many words of the content out of the tree, and give what is left of it."""
     blocks, left = [wcxb.tokens(block.text) for block in layout.blocks], []
@@ -95,15 +102,15 @@ class Data:
         self.totals = np.bincount(self.word_page, self.wanted, self.pages)
 
     def add(self, sample, counts_for, words=None):
-        document = product.parse_html(sample.html, product.Deadline(), skim=True)
+        document = parse(sample)
         content = wcxb.tokens(sample.content)
         if words:
-            content = cut_short(product.Layout(document), content, words)
-        layout, number = product.Layout(document), len(self.counts_for)
+            content = cut_short(product.Layout(document, product.Deadline()), content, words)
+        layout, number = product.Layout(document, product.Deadline()), len(self.counts_for)
         self.counts_for.append(counts_for)
         if not layout.blocks:
             return
-        survey = product.Survey(layout, document, product.title_of(document, layout), sample.url)
+        survey = product.Survey(layout, document, document.title, sample.url)
         blocks, wanted = [wcxb.tokens(block.text) for block in layout.blocks], Counter(content)
         rows = {word: len(self.wanted) + place for place, word in enumerate(wanted)}
         self.pairs += [(rows[w], n) for n, words in enumerate(blocks, len(self.page)) for w in words if w in rows]
@@ -152,7 +159,7 @@ def fit(data):
 
 def main(folder):
     weights = fit(Data([sample for sample in wcxb.samples(folder) if not sample.held_out]))
-    entries = [f"{name:<16}{poor:6.2f}{rich:6.2f}" for name, (poor, rich) in weights.items()]
+    entries = [f"{name:<20}{poor:6.2f}{rich:6.2f}" for name, (poor, rich) in weights.items()]
     height = -(-len(entries) // 3)
     table = "\n".join("      ".join(entries[row::height]) for row in range(height))
     path = Path(product.__file__)
