@@ -1695,7 +1695,8 @@ def test_word_files_read_as_word_shows_them(case):
 
 
 def workbook(rows, code="General", settings="", strings=""):
-    styles = f'<numFmts><numFmt numFmtId="200" formatCode="{escape(code)}"/></numFmts><cellXfs><xf numFmtId="200"/></cellXfs>'
+    styles = f'<numFmts><numFmt numFmtId="200" formatCode="{escape(code)}"/></numFmts>'
+    styles += '<cellXfs><xf numFmtId="200"/></cellXfs>'
     main = f'{settings}<sheets><sheet name="Q1" r:id="one"/></sheets>'
     return office("spreadsheetml", main, one=f"<sheetData>{rows}</sheetData>", styles=styles, sharedStrings=strings)
 
@@ -1724,7 +1725,8 @@ def test_a_number_in_a_sheet_reads_as_its_format_shows_it(number, code, shown):
 
 def test_a_sheet_keeps_its_title_its_columns_and_its_strings():
     strings = "<si><t>Fees</t></si><si><r><t>港</t></r><r><t>_x0041_</t></r><rPh><t>みなと</t></rPh></si>"
-    rows = '<row><c t="s"><v>0</v></c></row><row/><row><c t="s"><v>1</v></c><c/><c t="inlineStr"><is><t>Due</t></is></c></row>'
+    rows = '<row><c t="s"><v>0</v></c></row><row/><row><c t="s"><v>1</v></c><c/>'
+    rows += '<c t="inlineStr"><is><t>Due</t></is></c></row>'
     rows += '<row><c r="C4"><f>NOW()</f><v>1</v></c></row><row r="1048576"><c r="XFD1048576" t="b"><v>1</v></c></row>'
     page = w.extract(workbook(rows, "yyyy-mm-dd", '<workbookPr date1904="1"/>', strings))
     assert (
@@ -1855,7 +1857,8 @@ def read_real(serve, path):
 
 @pytest.mark.parametrize(
     "name",
-    "pandoc.docx pandoc.odt pandoc.epub libre/pandoc.odt libre/pandoc.docx pandoc.pptx libre/pandoc.pptx libre/pandoc.odp".split(),
+    [f"pandoc.{suffix}" for suffix in ("docx", "odt", "epub", "pptx")]
+    + [f"libre/pandoc.{suffix}" for suffix in ("docx", "odt", "pptx", "odp")],
 )
 def test_documents_and_slides_that_real_programs_wrote(serve, real_files, name):
     text = read_real(serve, real_files / name)
@@ -1889,14 +1892,17 @@ def test_notebooks_mail_saved_pages_and_front_matter():
         {"cell_type": "code", "source": "1+1", "outputs": [{"data": {"text/plain": ["2"], "image/png": "AA"}}]},
     ]
     assert w.extract(json.dumps({"cells": cells}).encode()).content == "# T\n\n```\n1+1\n```\n\n```output\n2\n```"
-    mail = b"Subject: =?utf-8?q?F=C3=A4hre?=\nFrom: a@b.example\nTo: c@d.example\nDate: Sun, 01 Mar 2026 09:00:00 +0000\n\none\ntwo"
+    mail = b"Subject: =?utf-8?q?F=C3=A4hre?=\nFrom: a@b.example\nTo: c@d.example\n"
+    mail += b"Date: Sun, 01 Mar 2026 09:00:00 +0000\n\none\ntwo"
     page = w.extract(mail, "a.eml")
     assert (
         (page.title, page.date) == ("Fähre", "2026-03-01")
         and "From: a@b.example" in page.content
         and page.content.endswith("one\ntwo")
     )
-    saved_page = b"Content-Type: multipart/related; boundary=x\n\n--x\nContent-Type: text/html\nContent-Location: https://a.example/d/\nContent-Transfer-Encoding: quoted-printable\n\n<a href=3De>caf=C3=A9</a>\n--x--"
+    saved_page = b"Content-Type: multipart/related; boundary=x\n\n--x\nContent-Type: text/html\n"
+    saved_page += b"Content-Location: https://a.example/d/\n"
+    saved_page += b"Content-Transfer-Encoding: quoted-printable\n\n<a href=3De>caf=C3=A9</a>\n--x--"
     assert w.extract(saved_page, "a.mht").content == "[café](https://a.example/d/e)"
     page = w.extract(b'---\r\ntitle: "Fees"\r\ndate: 2026-03-01\r\n# a comment\r\n---\r\n# Other\r\n', "a.md")
     assert (page.title, page.date, len(page.headings)) == ("Fees", "2026-03-01", 1)
@@ -2954,11 +2960,13 @@ def test_host_lists_cover_hits_and_copies_from_the_index(serve, tmp_path):
             using.fetch(site.url)
 
 
-ACTIONS = """<a rel='x nofollow' href=n1>a</a> <a data-method=delete href=n2>a</a> <a data-turbo-method="post" href=n3>a</a>
+ACTIONS = """<a rel='x nofollow' href=n1>a</a> <a data-method=delete href=n2>a</a>
+<a data-turbo-method="post" href=n3>a</a>
 <a href='?do=revert'>a</a> <a href='p?action=edit'>a</a> <a href='n4?_wpnonce=1f'>a</a> <a href=auth/sign_out>a</a>
-<a href=n5>Log out</a> <a href=12/delete>a</a> <a href='?oldid=3'>a</a> <script>'<a href=n6>'</script> <!-- <a href=n7> -->
-<a href=hop>a</a> <a href=private>a</a> <a href=header>a</a> <a href='sql-delete.html'>a</a> <a href='p?action=view'>a</a>
-<a href=print>a</a> <a href=misled>a</a>"""
+<a href=n5>Log out</a> <a href=12/delete>a</a> <a href='?oldid=3'>a</a>
+<script>'<a href=n6>'</script> <!-- <a href=n7> -->
+<a href=hop>a</a> <a href=private>a</a> <a href=header>a</a> <a href='sql-delete.html'>a</a>
+<a href='p?action=view'>a</a> <a href=print>a</a> <a href=misled>a</a>"""
 
 
 def test_a_crawl_follows_no_action_and_heeds_marks_and_canonicals(serve, tmp_path):
@@ -3860,7 +3868,8 @@ def dokuwiki(start, tmp_path):
         (data / name).mkdir(parents=True)
     filled(tmp_path, {
         "preload.php": f"<?php define('DOKU_CONF', '{tmp_path}/');",
-        "local.php": f"<?php $conf['savedir'] = '{data}'; $conf['useacl'] = 1; $conf['superuser'] = 'admin'; $conf['updatecheck'] = 0;",
+        "local.php": f"<?php $conf['savedir'] = '{data}'; $conf['useacl'] = 1; "
+        "$conf['superuser'] = 'admin'; $conf['updatecheck'] = 0;",
         "acl.auth.php": "* @ALL 8\n",
         "users.auth.php": f"admin:{hashlib.md5(WIKI_PASSWORD.encode()).hexdigest()}:Admin:admin@a.example:user\n",
     })  # fmt: skip
@@ -4027,3 +4036,28 @@ def test_two_copies_behind_the_readmes_nginx_survive_losing_one(official, serve,
     copies[0].process.kill(), copies[0].process.wait()
     driver.communicate(b"\n", timeout=60)
     assert driver.returncode == 0
+
+
+def test_the_readmes_python_example_runs(folder):
+    shutil.move(folder, folder.with_name("handbook"))
+    shown = subprocess.check_output(
+        [sys.executable, "-c", readme_block("python", "Index")],
+        cwd=folder.parent,
+        env=os.environ | {"PYTHONPATH": str(PRODUCT.parent)},
+    )
+    assert b"has expired" in shown and b"# Saved page" in shown
+
+
+def test_the_readmes_units_are_valid_and_their_commands_work(folder, start, tmp_path):
+    script = filled(tmp_path, {"run": f'#!/bin/sh\nexec "{sys.executable}" "{PRODUCT}" "$@"'}) / "run"
+    script.chmod(0o755)
+    units = readme_block("ini", "[Service]").replace("/opt/search/.venv/bin/web-search-mcp", str(script))
+    units = dict(re.findall(r"# (\S+)\n([^#]+)", units.replace("/var/lib/search", str(tmp_path))))
+    filled(tmp_path, units)
+    assert subprocess.run([program("systemd-analyze"), "verify", *units], cwd=tmp_path).returncode == 0
+    serving, updating = (line.split() for line in re.findall("ExecStart=(.*)", "".join(units.values())))
+    server = Http(start, *serving[1:])
+    w.Index(tmp_path / "docs.db").add(folder), filled(folder, {"new.md": "A zeppelin."})
+    assert subprocess.run(updating).returncode == 0 and "A zeppelin" in text_of(
+        server.ask(call("web_search", query="zeppelin"))
+    )

@@ -1,12 +1,14 @@
 """Measures this server beside its peers, in one run and on loopback.
 
-    python .ci/bench.py WCXB_FOLDER [extraction] [server] [index] [features]
+    python .ci/bench.py WCXB_FOLDER QUESTIONS_FOLDER [extraction] [server] [index] [answers] [scale] [office] [features]
 
-With no part named, all run. They need `pip install trafilatura mcp-server-fetch psutil pypdf`, and Debian's
-kiwix-tools, zim-tools, python3.11-doc and postgresql-doc-15. If mcp-server-fetch has an environment of its own, name
-that one's interpreter in REFERENCE_PYTHON.
+With no part named, all run. They need `pip install trafilatura psutil` beside the tests' packages, and Debian's
+kiwix-tools, zim-tools, mandoc, pandoc, libreoffice, python3.11-doc and postgresql-doc-15. REFERENCE_PYTHON names an
+interpreter that has mcp-server-fetch, and CONVERTERS_PYTHON one that has markitdown[docx,xlsx,pptx] and
+firecrawl-anydoc. PREVIOUS may name another copy of web_search_mcp.py, to measure beside this one.
 """
 
+import importlib.util
 import itertools
 import json
 import os
@@ -17,19 +19,23 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import mean, median
 
 import manuals
+import office
 import psutil
+import questions
 import requests
 import wcxb
-from rig import LOOPBACK, OURS, Http, Site, Stdio, show, start_listener, timed
+from rig import LOOPBACK, OURS, Http, Site, Stdio, ask_tool, show, start_listener, timed
 
 import web_search_mcp as product
 
 HTML = "text/html; charset=utf-8"
 serial = itertools.count()  # makes a URL or a query that no cache has seen
+PREVIOUS = os.environ.get("PREVIOUS")
 
 
 def quality_rows(name, samples, outputs):
@@ -42,22 +48,23 @@ def quality_rows(name, samples, outputs):
 def extraction(samples):
     import trafilatura
 
-    texts = {
-        "ours": {sample: product.extract(sample.html, sample.url, "text").content for sample in samples},
-        "trafilatura": {sample: trafilatura.extract(sample.html, url=sample.url) or "" for sample in samples},
-    }
+    versions = {"ours": product}
+    if PREVIOUS:
+        spec = importlib.util.spec_from_file_location("previous", PREVIOUS)
+        versions["previous"] = sys.modules["previous"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(versions["previous"])
+    texts = {name: {s: ours.extract(s.html, s.url, "text").content for s in samples} for name, ours in versions.items()}
+    texts["trafilatura"] = {sample: trafilatura.extract(sample.html, url=sample.url) or "" for sample in samples}
     for title, chosen in (("All pages", samples), ("Held-out quarter", [s for s in samples if s.held_out])):
         rows = [quality_rows(name, chosen, map(outputs.get, chosen)) for name, outputs in texts.items()]
         show(f"{title} ({len(chosen)})", [["", "F1", "lost", *sorted({sample.kind for sample in chosen})], *rows])
     scripted = [sample for sample in samples if "<script" in sample.html]
-    peer = {"output_format": "markdown"}
-    times = {
-        s: (timed(product.extract, s.html, s.url), timed(trafilatura.extract, s.html, s.url, **peer)) for s in scripted
-    }
-    rows = [["", "ours", "trafilatura", "ratio"]]
+    ways = [*(ours.extract for ours in versions.values()), partial(trafilatura.extract, output_format="markdown")]
+    times = {sample: [timed(way, sample.html, sample.url) for way in ways] for sample in scripted}
+    rows = [["", *texts, "ratio"]]
     for title, chosen in (("all", scripted), ("articles", [sample for sample in scripted if sample.kind == "article"])):
-        ours, theirs = map(mean, zip(*map(times.get, chosen)))
-        rows.append([f"{title} ({len(chosen)})", ours, theirs, theirs / ours])
+        means = list(map(mean, zip(*map(times.get, chosen))))
+        rows.append([f"{title} ({len(chosen)})", *means, means[-1] / means[0]])
     show("HTML to Markdown on the pages that have their scripts, mean ms", rows)
 
 
@@ -72,6 +79,7 @@ def server(samples):
         "ours, as bytecode": ([sys.executable, bytecode, "--stdio", *LOOPBACK], "web_fetch"),
         "mcp-server-fetch": ([*peer, "--ignore-robots-txt", "--allow-private-ips"], "fetch"),
     }
+    servers |= {"previous": ([sys.executable, PREVIOUS, "--stdio", *LOOPBACK], "web_fetch")} if PREVIOUS else {}
     figures = {}
     for name, (line, tool) in servers.items():
         starts = []
@@ -84,7 +92,7 @@ def server(samples):
                 for n in range(len(pages))
             ]
         figures[name] = [*map(median, zip(*starts)), median(fetches)]
-    for name in ("ours", "ours, as bytecode"):
+    for name in servers.keys() - {"mcp-server-fetch"}:
         figures[f"ratio, {name}"] = [theirs / ours for ours, theirs in zip(figures[name], figures["mcp-server-fetch"])]
     show(
         "Over stdio, medians",
@@ -121,7 +129,7 @@ def engine_reply(name, urls):
     rows = [row | {"url": url, "description": row["content"], "summary": row["content"]} for url in urls]
     data = {"type": "search", "results": rows, "web": {"results": rows}}
     in_mcp = {"jsonrpc": "2.0", "id": 1, "result": {"content": [{"type": "text", "text": json.dumps(data)}]}}
-    return "application/json", json.dumps(in_mcp if name in product.PAIR else data).encode()
+    return "application/json", json.dumps(in_mcp if name in ("exa", "parallel") else data).encode()
 
 
 def search_costs():
@@ -134,7 +142,7 @@ def search_costs():
     return [["a whole search call, the engine's time included, ms", whole], ["detail=full, five hits of 1 s, ms", full]]
 
 
-def kiwix_ranks(folder, questions):
+def kiwix_ranks(folder, entries):
     from test_web_search_mcp import png
 
     (folder / "icon.png").write_bytes(png(48, 48))
@@ -143,7 +151,7 @@ def kiwix_ranks(folder, questions):
     subprocess.run(line.split(), check=True, capture_output=True)
     process, port = start_listener(["kiwix-serve", str(archive), "-i", "127.0.0.1", "-p"])
     with requests.Session() as session:
-        for query, pages in questions:
+        for query, pages in entries:
             found = session.get(
                 f"http://127.0.0.1:{port}/search", params={"format": "xml", "pattern": query, "pageLength": 10}
             )
@@ -167,15 +175,33 @@ def index(samples):
     with tempfile.TemporaryDirectory() as scratch:
         for manual in manuals.MANUALS:
             folder = Path(scratch, manual.replace(".", ""))
-            questions = manuals.questions(manual, seed=2)  # tuned on seed 1
+            entries = manuals.questions(manual, seed=2)  # tuned on seed 1
             manuals.copy_without_index(manual, folder)
             client = build(folder)[0]
             ours = mean(
-                manuals.reciprocal_rank([hit.url for hit in client.search(q, 10)], pages) for q, pages in questions
+                manuals.reciprocal_rank([hit.url for hit in client.search(q, 10)], pages) for q, pages in entries
             )
-            theirs = mean(kiwix_ranks(folder, questions))
+            theirs = mean(kiwix_ranks(folder, entries))
             rows.append([manual, ours, theirs, f"{1 - (1 - ours) / (1 - theirs):.0%}"])
         show("MRR@10 on 500 entries of each manual's own index", rows)
+
+
+def answers(folder):
+    with tempfile.TemporaryDirectory() as scratch:
+        questions.make_man_pages(Path(scratch, "man"))
+        client = build(Path(scratch, "man"))[0]
+        rows = [["", "right page, MRR@10", "option shown", "characters", "XQuAD, mean", "worst language"]]
+        for title, set_aside in (("tuned on", False), ("set aside", True)):
+            tasks, found = questions.tasks(folder, set_aside), dict(questions.answers_found(folder, set_aside))
+            on_tasks = [questions.right_page(client, tasks), *questions.option_shown(client, tasks)]
+            rows.append(
+                [title, *on_tasks, mean(found.values()), f"{min(found.values()):.3f} ({min(found, key=found.get)})"]
+            )
+    show("Questions in plain words", rows)
+
+
+def scale(samples):
+    with tempfile.TemporaryDirectory() as scratch:
         index_scale(samples, Path(scratch))
 
 
@@ -183,8 +209,8 @@ def index_scale(samples, scratch):
     """Pages of real paragraphs, drawn at random; the queries are runs of one to five of their words."""
     chance = random.Random(1)
     paragraphs = [part for sample in samples for part in sample.content.split("\n\n") if 200 < len(part) < 2000]
-    rows = [["pages", "build, s", "peak MB", "search, median ms", "95th percentile"]]
-    for count in (1000, 10_000):
+    rows = [["pages", "build, s", "peak MB", "update, s", "search, median ms", "95th percentile"]]
+    for count in (2000, 10_000, 100_000):
         (folder := scratch / str(count)).mkdir()
         for number in range(count):
             parts = [f"## {' '.join(part.split()[:4])}\n\n{part}" for part in chance.sample(paragraphs, 15)]
@@ -194,7 +220,7 @@ def index_scale(samples, scratch):
             " ".join(part.split()[5 : 5 + chance.randint(1, 5)]) or "word" for part in chance.sample(paragraphs, 300)
         ]
         times = sorted(timed(client.search, query) for query in queries)
-        rows.append([count, seconds, peak, median(times), times[len(times) * 95 // 100]])
+        rows.append([count, seconds, peak, build(folder)[1], median(times), times[len(times) * 95 // 100]])
     show("Index size", rows)
 
 
@@ -208,12 +234,11 @@ def through_each_interface(flags, tool, arguments):
         subprocess.run([*OURS, command, first[1], *options, *flags], check=True, capture_output=True)
 
     with Stdio([*OURS, "--stdio", *flags]) as stdio, Http([*OURS, *flags]) as http, product.Client(config) as client:
-        context = product.Context(client, product.Deadline())
         ways = [
             lambda **given: stdio.call(tool, **given),
             lambda **given: http.call(tool, **given),
             by_command,
-            lambda **given: product.TOOLS[tool].run(given, context),
+            lambda **given: ask_tool(client, tool, **given),
         ]
         pause = 1.1 if "brave" in flags else 0  # so that pacing is not what is timed
         return [median(time.sleep(pause) or timed(way, **arguments()) for _ in range(3)) for way in ways]
@@ -227,32 +252,36 @@ def features(samples):
         "large": (HTML, (manuals.PYTHON / "library" / "stdtypes.html").read_bytes()),
         "pdf-1": ("application/pdf", pdf("Tide tables")),
         "pdf-200": ("application/pdf", pdf(*["Tide tables " * 200] * 200)),
+        "docx-small": ("application/octet-stream", office.written(manuals.POSTGRES / "tutorial-join.html", "docx")),
+        "docx-large": ("application/octet-stream", office.written(manuals.PYTHON / "library/stdtypes.html", "docx")),
+        "xlsx-small": ("application/octet-stream", office.workbook(100)),
+        "xlsx-large": ("application/octet-stream", office.workbook(20_000)),
     }
     site = Site(lambda request: bodies[request.path[1:].partition("?")[0]])
     rows = [["", "stdio", "HTTP", "CLI", "import"]]
     views = [{"format": name} for name in product.FORMATS] + [{"start_index": 900}, {"query": "join strings"}]
-    for name, view in [*itertools.product(("small", "large"), views), ("pdf-1", {}), ("pdf-200", {})]:
+    for name, view in [*itertools.product(("small", "large"), views), *((name, {}) for name in list(bodies)[2:])]:
         cached = view and "format" not in view
 
         def arguments(name=name, view=view, cached=cached):
             return {"url": f"{site.url}/{name}?{0 if cached else next(serial)}", **view}
 
         rows.append([f"fetch {name} {view or ''}", *through_each_interface(LOOPBACK, "web_fetch", arguments)])
-    os.environ.update({product.variable_of(row.key): "bench-key" for row in product.PROVIDERS.values() if row.key})
+    os.environ.update({product.variable_of(row.KEY): "bench-key" for row in product.PROVIDERS.values() if row.KEY})
     searches = {}
-    for name, row in product.PROVIDERS.items():
+    for name, row in list(product.PROVIDERS.items())[1:]:  # all but the index
         engine = Site(
             lambda request, name=name: engine_reply(name, [f"{site.url}/small?{next(serial)}" for _ in range(8)])
         )
         searches[name] = [
             "--providers",
             name,
-            product.flag_of(row.endpoint),
+            product.flag_of(row.ENDPOINT),
             engine.url + "/?q={searchTerms}" * (name == "search-url"),
         ]
     with tempfile.TemporaryDirectory() as scratch:
         manuals.copy_without_index("postgresql-doc-15", Path(scratch, "docs"))
-        searches["index"] = ["--index", build(Path(scratch, "docs"))[0].config.index]
+        searches["index"] = ["--index", build(Path(scratch, "docs"))[0].config.index[0]]
         for name, detail in [*((name, "summary") for name in searches), ("searxng", "full"), ("index", "full")]:
 
             def arguments(detail=detail):
@@ -264,11 +293,13 @@ def features(samples):
     show("Each feature, median ms (small: 11 KB, large: 700 KB)", rows)
 
 
-def main(folder, *names):
-    samples, parts = list(wcxb.samples(folder)), {part.__name__: part for part in (extraction, server, index, features)}
+def main(folder, questions_folder, *names):
+    samples = list(wcxb.samples(folder))
+    parts = {part.__name__: partial(part, samples) for part in (extraction, server, index, scale, features)}
+    parts |= {"answers": partial(answers, questions_folder), "office": office.compare}
     for name in names or parts:
-        parts[name](samples)
+        parts[name]()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if sys.argv[1:] else sys.exit(__doc__)
+    main(*sys.argv[1:]) if sys.argv[2:] else sys.exit(__doc__)

@@ -8,17 +8,21 @@ import gzip
 import random
 import socket
 import struct
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import office
 import psutil
 from rig import LOOPBACK, OURS, Http, Site, show, timed
 
 import web_search_mcp as product
 
 PARAGRAPH = b"<p>" + b"The ferry leaves every hour, and <b>tickets</b> are sold on board. " * 6 + b"</p>\n"
-MIX = {"good": 60, "reset": 15, "stall": 8, "cancel": 8, "vanish": 8, "bomb": 1}
+DOCUMENT = office.workbook(50)
+MIX = {"good": 40, "office": 10, "search": 10, "reset": 15, "stall": 8, "cancel": 8, "vanish": 8, "bomb": 1}
 BOMB = gzip.compress(bytes(30 * product.MB))
 
 
@@ -72,6 +76,8 @@ def faulty(request):
     kind, link = request.path[1:].partition("?")[0], request.connection
     if kind == "good":
         return "text/html", PARAGRAPH * 5
+    if kind == "office":
+        return "application/octet-stream", DOCUMENT
     if kind == "bomb":
         link.sendall(b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n\r\n" + BOMB)
     elif kind == "reset":
@@ -86,8 +92,13 @@ def faulty(request):
 def mixed_call(server, site, number):
     (kind,) = random.Random(number).choices(list(MIX), MIX.values())
     arguments = {"url": f"{site.url}/{kind}?{number % 300}", "fresh": True, "timeout": 0.05 if kind == "stall" else 20}
-    if kind in ("good", "reset", "stall", "bomb"):
-        assert server.ask("tools/call", name="web_fetch", arguments=arguments)["isError"] == (kind != "good")
+    if kind == "search":
+        assert "paid in full" in server.call("web_search", query=f"order {number % 50} paid")
+        return
+    if kind in ("good", "office", "reset", "stall", "bomb"):
+        assert server.ask("tools/call", name="web_fetch", arguments=arguments)["isError"] == (
+            kind not in ("good", "office")
+        )
         return
     params, headers = {"name": "web_fetch", "arguments": arguments}, {"Mcp-Session-Id": str(number)}
     if kind == "vanish":
@@ -111,11 +122,14 @@ def soak(server):
         rows.append(
             [f"{len(calls):,} calls", process.num_threads(), process.num_fds(), process.memory_info().rss / 1e6]
         )
-    show("Stalls, resets, bombs, cancellations and clients that vanish", rows)
+    show("Pages, workbooks, index searches, stalls, resets, bombs, cancellations and clients that vanish", rows)
     assert rows[2][1:3] == rows[1][1:3] and rows[2][3] < rows[1][3] + 50
 
 
 if __name__ == "__main__":
-    for trial in (many_clients, large_pages, soak):
-        with Http([*OURS, *LOOPBACK]) as fresh_server:
-            trial(fresh_server)
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "orders.xlsx").write_bytes(DOCUMENT)
+        product.Index(f"{scratch}/i.db").add(f"{scratch}/orders.xlsx")
+        for trial in (many_clients, large_pages, soak):
+            with Http([*OURS, *LOOPBACK, "--index", f"{scratch}/i.db"]) as fresh_server:
+                trial(fresh_server)

@@ -1,4 +1,4 @@
-"""Scores search on questions in plain words. FOLDER holds tasks.jsonl, xquad.LANGUAGE.json, and the man pages in man/.
+"""Scores search on questions in plain words. Their folder holds tasks.jsonl and xquad.LANGUAGE.json.
 
 The tasks are lines from tldr-pages (its contributors, CC-BY-4.0), each with its example and the man page that answers
 it. The pages are man1, man5 and man8 of PACKAGES in Debian 12, made by `mandoc -Thtml`. XQuAD is by Artetxe, Ruder
@@ -63,7 +63,7 @@ def option_shown(client, rows):
     return mean(shown), median(sizes)
 
 
-def answers_found(folder, set_aside, step=1):
+def answers_found(folder, set_aside):
     """For each language, how often 2,000 characters of one long page hold the answer with some of its context."""
     for path in sorted(Path(folder).glob("xquad.*.json")):
         articles = json.loads(path.read_text(encoding="utf-8"))["data"]
@@ -71,7 +71,7 @@ def answers_found(folder, set_aside, step=1):
         page = product.Page("", "", "\n\n".join(part["context"] for _, part in paragraphs))
         asked = [(part, qa) for title, part in paragraphs if is_set_aside(title) == set_aside for qa in part["qas"]]
         found = []
-        for part, qa in asked[::step]:
+        for part, qa in asked:
             start, answer = qa["answers"][0]["answer_start"], qa["answers"][0]["text"]
             wanted = part["context"][max(0, start - 8) : start + len(answer) + 8].strip()
             found.append(any(wanted in passage.text for passage in product.passages(page, qa["question"], 2000)))
