@@ -1112,6 +1112,11 @@ MARKDOWN = {
     "<p>Load <svg><path d=1 /></svg> <svg><text>42 kN</text></svg>": "Load [drawing] [drawing: 42 kN]",
     "<iframe src=/fees title=Fees></iframe>": "[frame: Fees https://h.example/fees]",
     "<a class=__cf_email__ data-cfemail=2b5f6b1f>[email protected]</a>": "t@4",
+    "$19<span style=vertical-align:top;font-size:60%>99</span> <i class=line-through>$50</i>": "$19.99 *~~$50~~*",
+    "<mml:math><mml:msup><mml:mn>10</mml:mn><mml:mn>6</mml:mn></mml:msup></mml:math>": "${10}^{6}$",
+    "<table><tr><th>A<th>B<th>C<tr><td><i class='fa fa-check'></i><td style=visibility:hidden>2<td>3": (
+        "| A | B | C |\n| --- | --- | --- |\n| [check] |  | 3 |"
+    ),
     "<ruby>港<rp>(</rp><rt>みなと</rt><rp>)</rp></ruby>に": "港(みなと)に",
     "Fees<span class=sidenote style=display:none>Not boats.</span>": "Fees (Not boats.)",
     "<li><input type=checkbox checked> a<li><input type=checkbox> b": "- [x] a\n- [ ] b",
@@ -1557,6 +1562,10 @@ def test_vendor_characters_are_read_as_browsers_read_them(label, body, text):
     assert w.extract(f"<meta charset={label}>".encode() + body).content == text
 
 
+def test_a_stray_byte_does_not_garble_undeclared_utf8():
+    assert w.extract("Größe, Maße, Füße ".encode() * 2 + b"\xe9").content == "Größe, Maße, Füße " * 2 + "\ufffd"
+
+
 def test_a_real_pdf_has_its_words_apart_and_its_outline():
     packed = Path("/usr/share/doc/debian-policy/policy.pdf.gz")
     require(packed.is_file(), "debian-policy")
@@ -1636,6 +1645,19 @@ def word_file(body):
 CLAUSE = '<numPr><numId val="1"/></numPr>'
 BOX = f"<txbxContent>{para('Boxed')}</txbxContent>"
 WORD = {
+    "the Symbol font": (para(run("5 ") + run("m", '<rFonts ascii="Symbol"/>') + run("g")), "5 μg"),
+    "a formula": (
+        para(
+            '<oMath><d><dPr><begChr val="["/></dPr><e>'
+            + run("a")
+            + f"<del>{run('x')}</del></e><e>{run('b')}</e></d></oMath>"
+        ),
+        "$[a|b)$",
+    ),
+    "a field that ends in hidden text": (
+        para(field("begin") + '<r><rPr><vanish/></rPr><fldChar fldCharType="end"/></r>' + run("a")),
+        "a",
+    ),
     "numbers go on after a table": (
         para("A", CLAUSE)
         + word_table([para("t")])
@@ -1716,7 +1738,14 @@ def workbook(rows, code="General", settings="", strings=""):
         (46082, "[$-409]d-mmm-yy;@", "2026-03-01"),
         (46082.75, "dd/mm/yyyy hh:mm", "2026-03-01 18:00:00"),
         (0.5, "h:mm AM/PM", "12:00:00"),
-        (1.5, "[h]:mm", "36:00:00"),
+        (1.5, "[HH]:MM", "36:00:00"),
+        (75.32 / 86400, "mm:ss.00", "00:01:15.320"),
+        (1500, '[>=1000000]0.0,,"M";[>=1000]0.0,"K";0', "1.5K"),
+        (1234.56, '#\\ ##0.00\\ "€"', "1,234.56 €"),
+        (2125551234, "[<=9999999]###-####;(###) ###-####", "(212) 555-1234"),
+        (0, '0.0;-0.0;"–"', "–"),
+        (-5, '0 "Cr";0 "Dr"', "5 Dr"),
+        (5, 'General" kg"', "5 kg"),
     ],
 )
 def test_a_number_in_a_sheet_reads_as_its_format_shows_it(number, code, shown):
@@ -1744,6 +1773,29 @@ def test_slides_come_in_shown_order_with_the_title_first_and_then_from_the_top()
     order = '<sldIdLst><sldId id="1" r:id="two"/><sldId id="2" r:id="one"/></sldIdLst>'
     deck = office("presentationml", order, one=f"<spTree>{box('End')}</spTree>", two=f"<spTree>{shapes}</spTree>")
     assert w.extract(deck).content == "## Slide 1: Plan\n\nleft\n\nright\n\nlast\n\n## Slide 2\n\nEnd"
+
+
+def test_a_chart_keeps_each_value_under_its_label():
+    def points(values):
+        return "".join(f'<pt idx="{place}"><v>{value}</v></pt>' for place, value in values.items())
+
+    series = f"<ser><cat>{points({0: 'Jan', 1: 'Feb', 2: 'Mar'})}</cat><val>{points({0: 1, 2: 3})}</val></ser>"
+    page = w.extract(office("wordprocessingml", para('<r><chart r:id="c"/></r>'), c=series), format="text")
+    assert page.content.split("\n")[1:] == ["Jan\t1", "Feb\t", "Mar\t3"]
+
+
+def test_every_shown_part_of_a_mail_is_read():
+    parts = [
+        "\none",
+        "Content-Type: image/png; name=a.png\n\nx",
+        "\ntwo",
+        "Content-Type: message/rfc822\n\nSubject: Fwd\n\nthree",
+    ]
+    mail = (
+        "To: a\nContent-Type: multipart/mixed; boundary=x\n\n" + "".join(f"--x\n{part}\n" for part in parts) + "--x--"
+    )
+    text = w.extract(mail.encode(), "a.eml", "text").content
+    assert text.split("\n\n") == ["To: a", "one", "Attached, not read: a.png", "two", "Subject: Fwd", "three"]
 
 
 def open_sheet(rows):
@@ -1776,6 +1828,11 @@ def test_a_million_empty_rows_stay_cheap():
         (lambda: word_file("<p>" * 5000 + "</p>" * 5000), "unreadable", "damaged"),
         (lambda: word_file('<!ENTITY a "b">'), "unreadable", "entities"),
         (lambda: word_file(" " * 201 * w.MB), "too_large", "200 MB"),
+        (
+            lambda: workbook('<row><c t="s"><v>0</v></c></row>' * 9999, strings=f"<si><t>{'a' * 30000}</t></si>"),
+            "too_large",
+            "200 MB",
+        ),
         (lambda: open_sheet(MILLION_ROWS.format("<p>a</p>")), "too_large", "elements"),
     ],
 )
@@ -1898,13 +1955,13 @@ def test_notebooks_mail_saved_pages_and_front_matter():
     assert (
         (page.title, page.date) == ("Fähre", "2026-03-01")
         and "From: a@b.example" in page.content
-        and page.content.endswith("one\ntwo")
+        and "one\ntwo" in page.content
     )
     saved_page = b"Content-Type: multipart/related; boundary=x\n\n--x\nContent-Type: text/html\n"
     saved_page += b"Content-Location: https://a.example/d/\n"
     saved_page += b"Content-Transfer-Encoding: quoted-printable\n\n<a href=3De>caf=C3=A9</a>\n--x--"
     assert w.extract(saved_page, "a.mht").content == "[café](https://a.example/d/e)"
-    page = w.extract(b'---\r\ntitle: "Fees"\r\ndate: 2026-03-01\r\n# a comment\r\n---\r\n# Other\r\n', "a.md")
+    page = w.extract(b'--- \r\ntitle: "Fees"\r\ndate: 2026-03-01\r\n# a comment\r\n---\r\n# Other\r\n', "a.md")
     assert (page.title, page.date, len(page.headings)) == ("Fees", "2026-03-01", 1)
 
 
@@ -2950,6 +3007,46 @@ def test_copies_collapse_and_weak_or_empty_results_name_their_cause(tmp_path):
     assert names(using.search("tickets", language="de")) == ["f.rst.txt"]
 
 
+def test_pages_that_differ_in_the_figure_sought_are_no_copies(tmp_path):
+    files = {
+        f"{year}/travel.md": f"# Travel\n\n{PROSE}\n\n## Hotels\n\nThe limit is {limit}."
+        for year, limit in ((1, 120), (2, 180))
+    }
+    assert len(library(tmp_path, files).search("hotel limit")) == 2
+
+
+def test_text_after_a_list_of_terms_stands_under_none_of_them():
+    page = w.extract(f"<h1>Types</h1><dl><dt>Serial<dd>Counts.</dl><p>{PROSE} smallint", full_page=True)
+    assert w.passages(page, "smallint")[0].section == "Types"
+
+
+def test_a_crawl_leaves_other_sources_pages_and_takes_a_sitemaps_word_for_a_page(serve, tmp_path):
+    site = serve(
+        {
+            "/": "<a href=api/x>start</a> <a href=set/delete>a</a> <a href=a/remove>b</a>",
+            "/api/": "<a href=x>api</a>",
+            "/api/x": "common",
+            "/set/delete": "common method",
+        }
+    )
+    site.routes["/sitemap.xml"] = f"<urlset><loc>{site.url}/set/delete</loc></urlset>"
+    using = client(index=tmp_path / "i.db")
+    w.Index(tmp_path / "i.db").add_page(site.url + "/note", "Note", "common note")
+    index(using, site.url + "/api/"), index(using, site.url, exclude="x")
+    assert sorted(names(using.search("common"))) == ["delete", "note", "x"]
+    assert "/a/remove" not in {request.path for request in site.seen}
+
+
+@pytest.mark.skipif(os.name == "nt", reason="links")
+def test_a_link_to_a_secret_is_skipped_like_the_secret(tmp_path):
+    docs = filled(tmp_path / "docs", {".env": "common", "a.md": "common"})
+    (docs / "settings.txt").symlink_to(".env")
+    assert (
+        names(library(tmp_path, {}).search("common")) == ["a.md"]
+        and b"settings" not in (tmp_path / "i.db").read_bytes()
+    )
+
+
 def test_host_lists_cover_hits_and_copies_from_the_index(serve, tmp_path):
     site = serve({"/": "<p>secret plans"})
     index(client(index=tmp_path / "i.db"), site.url)
@@ -2963,7 +3060,7 @@ def test_host_lists_cover_hits_and_copies_from_the_index(serve, tmp_path):
 ACTIONS = """<a rel='x nofollow' href=n1>a</a> <a data-method=delete href=n2>a</a>
 <a data-turbo-method="post" href=n3>a</a>
 <a href='?do=revert'>a</a> <a href='p?action=edit'>a</a> <a href='n4?_wpnonce=1f'>a</a> <a href=auth/sign_out>a</a>
-<a href=n5>Log out</a> <a href=12/delete>a</a> <a href='?oldid=3'>a</a>
+<a href=n5>Log out</a> <a href=12/delete>a</a> <a href=_revert/3f>a</a> <a href='?oldid=3'>a</a>
 <script>'<a href=n6>'</script> <!-- <a href=n7> -->
 <a href=hop>a</a> <a href=private>a</a> <a href=header>a</a> <a href='sql-delete.html'>a</a>
 <a href='p?action=view'>a</a> <a href=print>a</a> <a href=misled>a</a>"""

@@ -21,9 +21,11 @@ Hosts it may contact.
       api.deepseek.com, api.search.brave.com, api.tavily.com     each with its own key
       SEARXNG_URL, --search-url          your own; with one of these or --index, none of the above
     --providers overrides that choice. The tool deepseek_fetch tells DeepSeek the public URL that it is to read.
-  * Pages that a caller asks for, search hits (detail=full), sites given to `index`, their robots.txt, and the
-    sitemaps that it names. Private and special addresses are refused (section 4) unless --allow-private names them.
-  * Your proxy and your DNS resolver. There is no telemetry and no update check.
+  * Pages that a caller asks for, search hits (detail=full), sites given to `index`, their robots.txt and
+    sitemap.xml, and the sitemaps that those name. Private and special addresses are refused (section 4) unless
+    --allow-private names them.
+  * Your proxy and your DNS resolver, which on macOS the system's proxy rules may ask too. There is no telemetry
+    and no update check.
 What it listens on: nothing with --stdio, else 127.0.0.1:9877. Beyond loopback it needs WEB_SEARCH_TOKEN.
 What it reads: the variables in Config (section 3); the system's proxy settings and trust store; the files named
   by --ca-bundle, --client-cert, --client-key and --index; the folders given to `index`. No tool call can name a
@@ -73,7 +75,7 @@ from fnmatch import fnmatchcase
 from functools import cache, cached_property, lru_cache, partial
 from html import escape, unescape
 from html.parser import HTMLParser
-from itertools import accumulate, chain, compress, groupby, islice, repeat, takewhile, zip_longest
+from itertools import accumulate, chain, compress, groupby, islice, repeat, takewhile
 from operator import itemgetter, mul
 from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypeVar, Union
 from urllib.parse import (
@@ -379,24 +381,28 @@ PETTY_MEMORY = 1 * MB  # each of MAX_CALLS may take this much without asking
 class Budget:
     """The memory that jobs hold, by account: one for each site, one for large work and one for small.
 
-    No account may take over half, so a stalled site or a run of huge pages leaves room for the rest. The oldest
-    holder may always go on, so jobs cannot all be waiting for each other.
+    No account may take over half, so a stalled site or a run of huge pages leaves room for the rest. If all who hold
+    memory are waiting for more, the oldest goes on.
     """
 
     def __init__(self) -> None:
         self.held: dict[tuple[Deadline, str], int] = {}  # oldest first
+        self.waiting: set[Deadline] = set()
         self.changed = threading.Condition()
 
     def fits(self, job: Deadline, account: str, size: int) -> bool:
         own = {holder: held for (holder, name), held in self.held.items() if name == account}
         fits_account = sum(own.values()) + size <= MEMORY // 2 or next(iter(own), job) is job
-        is_oldest = next((holder for holder, _ in self.held), job) is job
-        return fits_account and (sum(self.held.values()) + size <= MEMORY or is_oldest)
+        holders = [holder for holder, _ in self.held]
+        is_deadlock = holders[:1] == [job] and self.waiting.issuperset(holders)
+        return (fits_account and sum(self.held.values()) + size <= MEMORY) or is_deadlock
 
     def take(self, job: Deadline, account: str, size: int, timeout: float) -> bool:
         with self.changed:
+            self.waiting.add(job)
             if granted := self.changed.wait_for(partial(self.fits, job, account, size), timeout):
                 self.held[job, account] = self.held.get((job, account), 0) + size
+            self.waiting.remove(job)
         return granted
 
     def give_back(self, job: Deadline, account: str) -> None:
@@ -664,10 +670,11 @@ class Setting(NamedTuple):
     help: str
     variable: str  # if not WEB_SEARCH_ and the name
     secret: bool  # a secret has no flag, since other users can read a command line
+    span: Span  # the least and the most for a number
 
 
-def setting(default: T, help: str, variable: str = "", secret: bool = False) -> Any:
-    return Setting(default, help, variable, secret)
+def setting(default: T, help: str, variable: str = "", secret: bool = False, span: Span = (1, 10**8)) -> Any:
+    return Setting(default, help, variable, secret, span)
 
 
 class Config:
@@ -675,11 +682,11 @@ class Config:
 
     stdio: bool = setting(False, "serve on stdin and stdout instead of HTTP")
     host: str = setting("127.0.0.1", "address to listen on")
-    port: int = setting(9877, "port to listen on")
+    port: int = setting(9877, "port to listen on", span=(0, 65535))
     token: str = setting("", "bearer token that HTTP clients must send", secret=True)
     allow_host: tuple[str, ...] = setting((), "further Host header that HTTP clients may send")
     allow_origin: tuple[str, ...] = setting((), "further browser origin that may call the server")
-    max_chars: int = setting(20_000, "size of one result; a CJK character counts as two")
+    max_chars: int = setting(20_000, "size of one result; a CJK character counts as two", span=(500, 10**8))
     verbose: bool = setting(False, "put queries and whole URLs in the audit lines")
 
     providers: tuple[Any, ...] = setting((), "search providers, in order")
@@ -747,8 +754,8 @@ class Config:
 
     def credentials(self) -> Iterator[tuple[str, str]]:
         """Each secret, after the words that introduce it where it is used."""
-        yield from (("", getattr(self, name)) for name in SETTINGS if name.endswith("_api_key"))
-        yield "Bearer ", self.token
+        for name in (name for name, row in SETTINGS.items() if row.secret and name != "headers"):
+            yield "Bearer " * (name == "token"), getattr(self, name)
         for header in self.host_headers:
             yield from credentials_in_header(header)
         urls = [getattr(self, name) for name in SETTINGS if is_url_setting(name)]
@@ -767,7 +774,6 @@ class Config:
 
 
 SETTINGS = {name: row for name, row in vars(Config).items() if isinstance(row, Setting)}
-RANGES = {"port": (0, 65535), "max_chars": (500, 100_000_000), "max_pages": (1, 10_000_000)}
 PATH_SETTINGS = word_set("index ca_bundle client_cert client_key")
 # Taken as not given, these would send queries elsewhere or lift a restriction. So would any URL.
 NEVER_EMPTY = word_set("providers index only_hosts block_hosts obey_robots token allow_host")
@@ -812,7 +818,7 @@ def read_setting(name: str, value: Any) -> Any:
         if text.lower() not in TRUTH:
             raise bad_setting(name, f"must be true or false, not {text!r}")
         return TRUTH[text.lower()]
-    low, high = RANGES[name]
+    low, high = SETTINGS[name].span
     if not WHOLE_NUMBER.fullmatch(text) or not low <= int(text) <= high:
         raise bad_setting(name, f"must be a whole number from {low} to {high}, not {text!r}")
     return int(text)
@@ -887,7 +893,7 @@ SECRET_NAME = pattern(
     r"(?i)(?<!space)(?<!project)(?<!sort)(?<!space_)(?<!project_)(?<!sort_)key$"
     r"|token|secret|passw|pass$|pwd|auth(?!ors?$)|sess|sid$"
 )
-LOOKS_RANDOM = pattern(r"(?=.*\d)[\w.~+=%|-]{16,}")
+LOOKS_RANDOM = pattern(r"(?=.*(?:\d[A-Za-z]|[A-Za-z]\d+[-+/]|\d{9}))[\w.~+=%|/-]{16,}")  # unlike docs-2024-en
 ORDINARY_WORD = pattern(r"[A-Za-z]?[a-z]{0,12}|.{0,4}|\d{5}")
 LOGIN_IN_URL = pattern(r"(?s)(?:\w+://)?([^:]*?)(?::(.*))?@")  # a password may be typed with any @, # or / in it
 MIN_SECRET = 5
@@ -909,6 +915,7 @@ def credentials_in_header(header: HostHeader) -> Iterator[tuple[str, str]]:
         yield "Cookie: ", header.value
     elif SECRET_NAME.search(header.name) or LOOKS_RANDOM.fullmatch(token):
         yield f"{scheme[-1]} " if scheme else f"{header.name}: ", token
+    yield from credentials_among(LIST_ITEM.findall(header.value) if '="' in header.value else ())
     if scheme == ["Basic"]:
         with suppress(ValueError):
             yield from credentials_in_url(base64.b64decode(token).decode() + "@")
@@ -916,6 +923,7 @@ def credentials_in_header(header: HostHeader) -> Iterator[tuple[str, str]]:
 
 def credentials_in_url(url: str) -> Iterator[tuple[str, str]]:
     yield from credentials_among(url.partition("?")[2].split("&"))
+    yield from (("/", part) for part in url.partition("?")[0].split("/")[3:] if LOOKS_RANDOM.fullmatch(part))
     if login := LOGIN_IN_URL.match(url.partition("?")[0]) or LOGIN_IN_URL.match(url):
         user, password = (unquote(part or "") for part in login.groups())
         yield (user + ":", password) if password else ("//", user)
@@ -1829,7 +1837,7 @@ class Document:
 
 IDEOGRAPH = r"[\u3001-\u30ff\u3400-\u9fff\uff01-\uff60]"  # with kana and full-width punctuation
 WRAP_IN_IDEOGRAPHS = pattern(rf"\n(?<={IDEOGRAPH}\n)[ \t]*(?={IDEOGRAPH})")  # there, a line end is no space
-IDLE_GAP = pattern(r"\x01(?:(?<=[(\[“„‘$€£¥]\x01)\x01*|\x01*(?=[,;:!?)\]”’%]|\.(?!\w)))")
+IDLE_GAP = pattern(r"\x01(?:(?<=[(\[“„‘$€£¥]\x01)\x01*|\x01*(?=[,;:!?)\]”’%]|\.(?![^\W\d])))")
 BLANK_LINES = pattern(r"\n{3,}")
 # Highlighters and themes name the parts of a listing that are not code.
 GUTTER = pattern(r"(?i)gutter|line-?n(?:o|um)|\blnt?\b|blob-num|select-none|user-select: ?none|unselectable")
@@ -1938,15 +1946,16 @@ MATHML = {
     "mover": r"\overset{{{1}}}{{{0}}}",
     "munder": r"\underset{{{1}}}{{{0}}}",
     **dict.fromkeys(("msubsup", "munderover"), "{0}_{{{1}}}^{{{2}}}"),
-    **dict.fromkeys(("semantics", "maction"), "{0}"),
+    "maction": "{0}",
     **dict.fromkeys(("mphantom", "mspace"), " "),
+    **dict.fromkeys(("annotation", "annotation-xml"), ""),
 }
 MATHML_ROWS = {  # what stands before, between and after any number of children
     "msqrt": (r"\sqrt{", "", "}"),
     "mtable": (r"\begin{matrix}", r" \\ ", r"\end{matrix}"),
     "mtext": (r"\text{", "", "}"),
     **dict.fromkeys(("mtr", "mlabeledtr"), ("", " & ", "")),
-    **dict.fromkeys(word_set("math script mrow mi mn mo ms mtd mstyle mpadded merror"), ("", "", "")),
+    **dict.fromkeys(word_set("math script semantics mrow mi mn mo ms mtd mstyle mpadded merror"), ("", "", "")),
 }
 NO_BAR = pattern(r"0*\.?0*[a-z%]{0,2}")
 TEX_ATTRIBUTE = pattern(r"data-(?:math|formula|(?:la)?tex|equation)(?=\s*=)")
@@ -1956,7 +1965,7 @@ STACKED = pattern(r"vlist|frac|sup|sub|sqrt|table|clip")  # in a drawn formula, 
 def tex(node: Node) -> str:
     """MathML as TeX. An element that TeX has no word for keeps its own name, so that it cannot be misread."""
     parts = [tex(child) for child in node.elements()] or [node.text() if node.tag == "mtext" else node.text().strip()]
-    tag = "barless" if NO_BAR.fullmatch(node.get("linethickness", "1")) else node.tag
+    tag = "barless" if NO_BAR.fullmatch(node.get("linethickness", "1")) else node.tag.rpartition(":")[2]
     if tag in MATHML:
         if MATHML[tag].startswith(("{0}^", "{0}_")) and len(parts[0]) > 1:
             parts[0] = "{" + parts[0] + "}"
@@ -1984,7 +1993,9 @@ def become_formula(node: Node, source: str) -> None:
 
 
 def spell_math(node: Node, parent: Node) -> None:
-    given = (n.text() for n in node.descendants() if n.tag == "annotation" and "tex" in n.get("encoding").lower())
+    given = (
+        n.text() for n in node.descendants() if n.tag.endswith("annotation") and "tex" in n.get("encoding").lower()
+    )
     if node.tag == "script":  # MathJax draws a formula just before its source
         for drawn in takewhile(
             lambda item: isinstance(item, Node) and "MathJax" in item.source, parent.children[-2:-5:-1]
@@ -2009,6 +2020,7 @@ def spell_drawn_formula(node: Node, parent: Node) -> None:
 
 AMOUNT_BEFORE = pattern(r"(?:[$€£¥₹]|kr|EUR|USD|CHF)\s?\d[\d,.' ]*$|\d[.,]$")
 CURRENCY_AFTER = pattern(r"\s*(?:[$€£¥₹]|kr|zł|EUR|USD|CHF)")
+CENTS = pattern(r"[.,]?\d\d")
 ORDINAL_ENDINGS = word_set("st nd rd th er re ème")
 SIMPLE_SCRIPT = pattern(r"[-−+]?\w+")
 WORD_CHARACTER = pattern(r"\w")
@@ -2027,8 +2039,8 @@ def script_marks(node: Node, before: str, after: str) -> tuple[str, str]:
     if text.isdigit() and mark == "_" and before.endswith(("⁄", "∕", "/")):
         return "", ""
     is_price = AMOUNT_BEFORE.search(before) or (before[-1:].isdigit() and CURRENCY_AFTER.match(after))
-    if text.isdigit() and len(text) == 2 and is_price:
-        return "." if before[-1].isdigit() else "", ""
+    if CENTS.fullmatch(text) and is_price:
+        return "." if before[-1].isdigit() and text.isdigit() else "", ""
     is_simple = SIMPLE_SCRIPT.fullmatch(text) and not (text[-1].isdigit() and after[:1].isdigit())
     return (mark, "") if is_simple else (mark + "(", ")")
 
@@ -2047,7 +2059,7 @@ def spell_scripts(node: Node, parent: Node) -> None:
 def note_script(node: Node, parent: Node) -> None:
     """It is spelled when its parent ends, since its meaning depends on what follows it."""
     if node.tag == "span":
-        node.tag = "sup" if ":super" in node.style() else "sub"
+        node.tag = "sub" if ":sub;" in node.style() else "sup"
     if "scripts" not in parent.traits:
         parent.traits = ("scripts", *parent.traits)
 
@@ -2070,15 +2082,17 @@ def spell_struck(node: Node, parent: Node) -> None:
 def spell_input(node: Node, parent: Node) -> None:
     """A tick box is content in a list, a table or a sentence; elsewhere it works a menu or a tab."""
     kind = node.get("type", "text").lower()
-    is_content = node.has("disabled") or (parent.tag in (*CELLS, "li", "p", "label") and "toggle" not in node.source)
-    if kind in ("checkbox", "radio") and is_content:
+    is_content = parent.tag in (*CELLS, "li", "p", "label") or (kind == "checkbox" and node.has("checked"))
+    if kind in ("checkbox", "radio") and (node.has("disabled") or (is_content and "toggle" not in node.source)):
         node.children = ["[x] " if node.has("checked") else "[ ] "]
-    elif kind == "text" and node.has("readonly"):
+    elif kind in ("text", "number") and (node.has("readonly") or parent.tag in (*CELLS, "p")):
         become(node, "code", node.get("value"))
 
 
 def spell_options(node: Node, parent: Node) -> None:
-    node.children = [" [" + " / ".join(n.text().strip() for n in node.descendants() if n.tag == "option") + "] "]
+    options = [inner for inner in node.descendants() if inner.tag == "option"]
+    texts = [option.text().strip() + " (chosen)" * option.has("selected") for option in options]
+    node.children = [f" [{' / '.join(texts)}] "]
 
 
 def spell_drawing(node: Node, parent: Node) -> None:
@@ -2109,7 +2123,16 @@ def drop_shrunk(node: Node, parent: Node) -> None:
             drop_shrunk(child, node)
 
 
-ARIA_TAGS = {"table": "table", "rowgroup": "tbody", "row": "tr", "cell": "td", "columnheader": "th", "rowheader": "th"}
+ARIA_TAGS = {
+    "table": "table",
+    "grid": "table",
+    "gridcell": "td",
+    "rowgroup": "tbody",
+    "row": "tr",
+    "cell": "td",
+    "columnheader": "th",
+    "rowheader": "th",
+}
 
 
 def take_role(node: Node, parent: Node) -> None:
@@ -2197,7 +2220,7 @@ TAG_TRAITS = {
     for trait, tags in {
         "code": "code kbd samp tt",
         "listing": "xmp textarea",
-        "math": "math",
+        "math": "math m:math mml:math",
         "formula": "mjx-container",
         "script": "sup sub",
         "struck": "s del strike",
@@ -2214,18 +2237,22 @@ STYLE_TRAITS = {
     "code": pattern(r";white-space:pre;|;font(?:-family)?:[^;]*(?:mono(?:space)?\b|courier|consolas|menlo)"),
     "lines": pattern(r";white-space:(?:pre-line|pre-wrap|break-spaces);"),
     "struck": pattern(r";text-decoration[a-z-]*:[^;]*line-through"),
-    "script": pattern(r";vertical-align:(?:super|sub);"),
+    "script": pattern(
+        r";vertical-align:su[bp]|^(?=.*;font-size:).*;(?:vertical-align:(?:top|text-top|[1-9]\d%)|top:-)"
+    ),
     "block": pattern(r";display:(?:block|flex|grid|flow-root|list-item|table|table-row);"),
     "row": pattern(r";display:(?:inline-)?(?:flex|grid);"),
     "apart": pattern(
-        r";display:(?:inline-\w+|table-cell);|;float:[lr]|;position:abs|;margin-(?:left|right):0?\.?[1-9]"
+        r";display:(?:inline-\w+|table-cell);|;float:[lr]|;position:abs|;(?:margin|padding)(?:-left:|-right:|:0(?:px)?)0?\.?[1-9]"
     ),
 }
 CLASS_TRAITS = {  # names that mean the same in every style sheet that has them
     **dict.fromkeys(("katex-html", "MathJax", "latex"), "formula"),
-    **dict.fromkeys(("flex", "d-flex", "inline-flex"), "row"),
+    **dict.fromkeys(("flex", "d-flex", "inline-flex", "grid", "d-grid"), "row"),
+    **dict.fromkeys(("line-through", "text-decoration-line-through"), "struck"),
+    **dict.fromkeys(("cm-content", "view-lines", "CodeMirror-code"), "listing"),  # editors
     **dict.fromkeys(("block", "d-block"), "block"),
-    **dict.fromkeys(("font-mono", "font-monospace", "code", "whitespace-pre"), "code"),
+    **dict.fromkeys(("font-mono", "font-monospace", "code", "whitespace-pre", "fragment"), "code"),
     **dict.fromkeys(("sr-only", "visually-hidden", "visuallyhidden", "screen-reader-text"), "spoken"),
     **dict.fromkeys(("tabbed-block", "sd-tab-content"), "tabpanel"),  # tabs made of radio buttons have no roles
     "__cf_email__": "email",
@@ -2236,6 +2263,7 @@ ROLE_TRAITS = {**dict.fromkeys(ARIA_TAGS, "role"), "tab": "tab", "tabpanel": "ta
 WORTH_A_LOOK = pattern(  # each choice starts with a plain letter, which lets the search skip ahead
     r"hidden|d-none|style=|style |sr-only|screen-reader|tex\b|math|formula|equation|tab(?!index)|role|cfemail|aria-[ce]"
     r"""|target=.#|flex(?![\w:-])|block(?![\w:-])|code(?![\w:-])|mono|whitespace-pre"""
+    r"""|grid(?![\w:-])|through|fragment|cm-content|view-lines"""
 )
 OPENER = pattern("aria-controls|aria-expanded|-target=|popovertarget")
 INVISIBLE_STYLE = pattern(r";display:none;|;visibility:(?:hidden|collapse);|;(?:left|top|text-indent):-(?:\d{4}|999)")
@@ -2426,6 +2454,8 @@ class TreeBuilder(HTMLParser):
             return False
         if "hidden" in traits and node.tag != "main" and not self.can_be_opened(node):
             self.document.found["hidden"].append(node)
+            if node.tag in CELLS and "visibility" in node.source:  # it still takes its column
+                self.open[-1].children.append(Node("td"))
             return False
         for trait in {"tab", "tabpanel", "shrunk"}.intersection(traits):
             self.document.found[trait].append(node)
@@ -2439,7 +2469,7 @@ class TreeBuilder(HTMLParser):
     def is_exception(self, node: Node) -> bool:
         """Whether an element is seen, though those of its tag mostly are not."""
         if node.tag in ("select", "textarea"):
-            return self.full_page or node.has("readonly")
+            return self.full_page or node.has("readonly") or self.open[-1].tag in (*CELLS, "p")
         is_label = node.tag == "title" and self.nearest(["svg"]) > 0
         return is_label or node.tag in ("xmp", "iframe") or node.has("shadowrootmode")
 
@@ -2598,6 +2628,7 @@ def parse_html(html: str, url: str, deadline: Deadline, full_page: bool = True) 
 WHOLE_TAGS = word_set("pre table") | HEADINGS.keys()
 ROW_GROUPS = word_set("thead tbody tfoot form")
 MAX_PLAIN_CELL = 600  # characters; a table with many longer cells and no header is taken for layout
+ICON_NAME = pattern(r"\b(?:check(?:mark)?|tick|yes|no(?=\.)|times|cross|xmark)\b(?!-(?:in|out))")
 LIST_STYLES = {"lower-alpha": "a", "upper-alpha": "A", "lower-roman": "i", "upper-roman": "I"}
 ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
 ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
@@ -2676,6 +2707,23 @@ def holds_data(node: Node, rows: list[list[Node]]) -> bool:
     return sum(map(bool, heavy)) <= len(cells) / 4 and max(sizes) <= max(MAX_PLAIN_CELL, sum(sizes) / 3)
 
 
+def unwrapped(cell: Node) -> list[Item]:
+    inner = cell.elements()
+    return (
+        inner[0].children
+        if len(inner) == 1 and inner[0].tag == "p" and inner[0].text() == cell.text()
+        else cell.children
+    )
+
+
+def icon_label(cell: Node) -> str:
+    """What the icon in a cell is called for those who cannot see it, or else in its class or its file's name."""
+    icons = list(cell.descendants())
+    labels = [icon.get(name) for icon in icons for name in ("alt", "aria-label", "title")]
+    labels += [f"[{name}]" for icon in icons for name in ICON_NAME.findall(icon.source)]
+    return one_line(next(filter(None, labels), ""))
+
+
 def flatten(cell: Node) -> None:
     """Spell out the lists, tables and icons in a cell, since a cell is written as running text."""
     for node in list(cell.descendants()):
@@ -2684,11 +2732,9 @@ def flatten(cell: Node) -> None:
                 first = next((child for child in item.children[:1] if isinstance(child, Node) and child.is_block), item)
                 first.children.insert(0, marker)
         elif node.tag == "tr":
-            node.children = [item for inner in node.elements() for item in ("; ", *inner.children)][1:]
+            node.children = [item for inner in node.elements() for item in ("; ", *unwrapped(inner))][1:]
     if not cell.has_text():  # a tick must not read as a blank
-        icons = (node for node in cell.descendants() if node.tag in ("icon", "img"))
-        labels = (icon.get(name) for icon in icons for name in ("alt", "aria-label", "title"))
-        cell.children = [one_line(next(filter(None, labels), ""))]
+        cell.children = [icon_label(cell)]
 
 
 def table_grid(rows: list[list[Node]]) -> list[list[Item]]:
@@ -3268,6 +3314,7 @@ class TextWriter:
         self.margins: dict[Box | None, str] = {None: ""}  # what starts each line inside a box that has been entered
         self.markers: dict[Node, str] = {}
         self.last_margin = ""
+        self.term_ends = math.inf  # the block at which the list of the last term ends
 
     def write(self, block: Block) -> None:
         if not (text := self.body(block)):
@@ -3283,6 +3330,10 @@ class TextWriter:
             self.anchors.setdefault(self.names.pop(), self.size)
         if level := TERM if tag == "dt" else HEADINGS.get(tag):
             self.headings.append(Heading(self.size, level, one_line(block.text, 200)))
+            self.term_ends = block.box.parent.end if level == TERM and block.box.parent else math.inf
+        elif block.box.end > self.term_ends:  # what follows is under no term
+            self.headings.append(Heading(self.size, TERM, ""))
+            self.term_ends = math.inf
         self.append(first + (text.replace("\n", "\n" + margin) if margin else text))
         self.last_margin = margin
 
@@ -3639,6 +3690,20 @@ def clean_text(text: str) -> str:
     )
 
 
+# What the Symbol font shows for each code, stored as it is or moved up by F000. Read plainly, 5 µg would be 5 mg.
+SYMBOLS = {
+    code + offset: sign
+    for code, sign in zip(
+        map(ord, "abcdefghijklmnopqrstuvwxyzDFGLPQSWXY£³´¹»®¬¥Ö·°±"), "αβχδεφγηιϕκλμνοπθρστυϖωξψζΔΦΓΛΠΘΣΩΞΨ≤≥×≠≈→←∞√•°±"
+    )
+    for offset in (0, 0xF000)
+}
+
+
+def in_font(font: str, items: list[Item]) -> list[Item]:
+    return [item.translate(SYMBOLS) if isinstance(item, str) else item for item in items] if font == "Symbol" else items
+
+
 class Package:
     def __init__(self, body: bytes, deadline: Deadline) -> None:
         self.archive = imported("zipfile").ZipFile(io.BytesIO(body))
@@ -3705,6 +3770,7 @@ class Level(NamedTuple):
     style: str = ""  # 1, a, A, i or I; none for a bullet
     template: str = ""  # such as %1.%2)
     start: int = 1
+    is_legal: bool = False  # the outer levels' numbers are shown in digits
 
 
 def next_label(counts: dict[int, int], levels: Mapping[int, Level], depth: int) -> str:
@@ -3716,7 +3782,8 @@ def next_label(counts: dict[int, int], levels: Mapping[int, Level], depth: int) 
 
     def number(found: re.Match[str]) -> str:
         outer = levels.get(int(found[1]) - 1, Level())
-        return list_label(counts.get(int(found[1]) - 1, outer.start), outer.style)
+        style = "1" if level.is_legal else outer.style
+        return list_label(counts.get(int(found[1]) - 1, outer.start), style).zfill(2 if outer.style == "01" else 1)
 
     return one_line(NUMBER_PLACE.sub(number, level.template)) if level.style else "-"
 
@@ -3727,9 +3794,9 @@ def paragraph(children: list[Item], tag: str = "p", label: str = "", depth: int 
         spell_scripts(node, node)
     for struck in (inner for inner in node.elements() if inner.tag == "s"):
         spell_struck(struck, node)
-    if label and tag != "p":
+    if label and (tag != "p" or not node.has_text()):
         node.children.insert(0, label.strip("-") + " ")
-    elif label and node.text().strip():
+    elif label:
         node = element("li", [node], label=label + " ")
         for _ in range(min(depth, 8) + 1):
             node = element("ul", [node])
@@ -3748,10 +3815,14 @@ class XmlReader:
 
     def __init__(self, package: Package) -> None:
         self.package = package
+        self.converted = 0  # elements; a repeated one counts each time
         self.notes: list[Item] = []
         self.counts: dict[object, dict[int, int]] = defaultdict(dict)  # for each list, the last number at each depth
 
     def convert(self, xml: Element) -> list[Item]:
+        self.converted += 1
+        if not self.converted % 1024:
+            self.package.deadline.check_size(self.converted, MAX_XML_TAGS // 2)
         if xml.tag in self.DROPPED:
             return []
         if xml.tag in self.SIGNS:
@@ -3761,7 +3832,7 @@ class XmlReader:
 
     def inside(self, xml: Element) -> list[Item]:
         items: list[Item] = [visible(xml.text)] if self.HAS_BARE_TEXT and xml.text else []
-        for child in self.package.deadline.each(xml) if len(xml) > 50 else xml:
+        for child in xml:
             for item in self.convert(child):
                 last = items[-1] if items else ""
                 if (
@@ -3782,18 +3853,135 @@ class XmlReader:
         return [mark]
 
 
-OFFICE_MATH = {"f": "mfrac", "sSup": "msup", "sSub": "msub", "sSubSup": "msubsup", "d": "mfenced", "m": "mtable"}
-OFFICE_MATH |= dict.fromkeys(word_set("oMath r t e num den sup sub deg func fName"), "mrow") | {"mr": "mtr"}
+# The number formats that a workbook uses without defining them. All dates are written alike, so one code serves.
+BUILT_IN_FORMATS = {1: "0", 2: "0.00", 3: "#,##0", 4: "#,##0.00", 9: "0%", 10: "0.00%", 22: "ymd h", 46: "[h]"}
+BUILT_IN_FORMATS |= dict.fromkeys((5, 6), "$#,##0") | dict.fromkeys((7, 8, 44), "$#,##0.00")
+BUILT_IN_FORMATS |= dict.fromkeys((37, 38), "#,##0") | dict.fromkeys((39, 40), "#,##0.00")
+BUILT_IN_FORMATS |= dict.fromkeys((*range(14, 18), *range(27, 32), 36, *range(50, 59)), "ymd")
+BUILT_IN_FORMATS |= dict.fromkeys((*range(18, 22), *range(32, 36), 45, 47), "h")
+# In a format: quoted text, an escaped sign, a currency, padding, a colour or condition, a run of digits, or one sign.
+FORMAT_PART = pattern(
+    r'(?i)"([^"]*)"|\\(.)|\[\$([^]-]*)[^]]*\]|[_*].|\[(?![hms]+\])[^]]*\]|([#0?][#0?,.]*|\.[#0?]+|general)|(.)'
+)
+FORMAT_CONDITION = pattern(r"\[(<>|[<>]=?|=)(-?[\d.]+)\]")
+GROUPING_SIGN = pattern(r"(?<=#)\\?[ ,'](?=#)")  # whichever a country uses
+EXCEL_EPOCH = datetime(1899, 12, 30)
+COLUMN_LETTERS = pattern("[A-Z]+")
+
+
+def moment(serial: float, epoch: datetime, letters: str) -> str:
+    seconds = round(serial * 86400)
+    if "[" in letters:
+        return f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+    has_time = "h" in letters or "s" in letters
+    leap_day = epoch.year == 1899 and serial < 60  # Excel takes 1900 for a leap year
+    precision = "milliseconds" if "s." in letters else "seconds"
+    exact = timedelta(leap_day, round(serial * 86400, 3) if "s." in letters else seconds)
+    day, clock = (epoch + exact).isoformat(" ", precision).split()
+    if has_time and "y" not in letters and "d" not in letters:
+        return clock
+    return f"{day} {clock}" if has_time else day
+
+
+def digits(number: float, places: str) -> str:
+    if places.isalpha():  # General
+        return f"{number:.15g}"
+    whole, _, decimals = places.rstrip(",").partition(".")
+    number = number / 1000 ** (len(places) - len(places.rstrip(","))) * (1 + 1e-15)  # Excel rounds halves up
+    text = f"{number:{',' * (',' in whole)}.{len(decimals)}f}"
+    text, point, fraction = text.partition(".")
+    fraction = fraction.rstrip("0").ljust(decimals.count("0"), "0")
+    return text.zfill(whole.count("0")) + (point + fraction if fraction else "")
+
+
+@lru_cache(1000)
+def format_parts(section: str) -> tuple[list[tuple[str, ...]], str]:
+    """A section's parts, and its unquoted signs."""
+    parts = FORMAT_PART.findall(GROUPING_SIGN.sub(",", section))
+    return parts, "".join([part[4] or "." * part[3].startswith(".") for part in parts]).lower()
+
+
+def format_section(number: float, code: str) -> tuple[str, bool]:
+    """The section of a format that applies, and whether it shows by itself that the number is negative."""
+    sections = code[:255].split(";")[:3]
+    if FORMAT_CONDITION.search(sections[0]):
+        for section in sections:
+            test = FORMAT_CONDITION.search(section)
+            if not test or ("<" if number < float(test[2]) else ">" if number > float(test[2]) else "=") in test[1]:
+                return section, False
+    section = (sections * 3)[0 if number > 0 or (number == 0 and len(sections) < 3) else 1 if number < 0 else 2]
+    signs, plain_signs = ("".join(map("".join, format_parts(text)[0])) for text in (section, sections[0]))
+    return section, signs != plain_signs  # a colour alone does not show it
+
+
+def shown_number(number: float, code: str, epoch: datetime) -> str:
+    """A number as its format shows it, but dates in ISO form. A format beyond these rules gives the plain number."""
+    section, shows_sign = format_section(number, code)
+    parts, signs = format_parts(section)
+    if not set(signs).isdisjoint("ymdhs") and 0 <= number < 2_958_466:
+        return moment(number, epoch, signs)
+    places = [part[3] for part in parts if part[3]]
+    if (
+        "e" in signs
+        or "/" in signs
+        or "@" in signs
+        or (len(places) > 1 and (number % 1 or "." in section))
+        or (number and not places)
+    ):
+        return f"{number:.15g}"
+    texts = [digits(abs(number) * 100 ** signs.count("%"), place) for place in places[:1]]
+    if len(places) > 1:  # such as 000-0000: the digits fill the places from the right
+        filling = f"{abs(number):.0f}".zfill(len("".join(places)))
+        ends = list(accumulate(map(len, places[1:]), initial=len(filling) - len("".join(places[1:]))))
+        texts = [filling[start:end] for start, end in zip([0, *ends], ends)]
+    text = "".join([texts.pop(0) if part[3] else "".join(part) for part in parts]).strip()
+    return "-" + text if number < 0 and not shows_sign else text
+
+
+OFFICE_MATH = {"f": "mfrac", "sSup": "msup", "sSub": "msub", "sSubSup": "msubsup", "m": "mtable"}
+OFFICE_MATH |= dict.fromkeys(word_set("oMath r t e ins num den sup sub deg func fName"), "mrow") | {"mr": "mtr"}
+
+
+MATH_ATTRIBUTES = word_set("linethickness notation open close separators")
 
 
 def office_math(xml: Element) -> Node:
-    parts: list[Item] = [office_math(child) for child in xml if not child.tag.endswith("Pr")]
+    def setting(path: str, default: str) -> str:
+        return attribute(xml.find(f"{xml.tag}Pr/{path}"), default=default)
+
+    parts: list[Item] = [office_math(child) for child in xml if not child.tag.endswith("Pr") and child.tag != "del"]
     if xml.tag == "rad":
         return element("mroot", parts[::-1]) if len(xml.findall("deg/*")) else element("msqrt", parts)
     if xml.tag == "nary":
-        sign = element("mo", [attribute(xml.find("naryPr/chr"), default="∫")])
-        return element("mrow", [element("msubsup", [sign, *parts[:2]]), *parts[2:]])
-    return element(OFFICE_MATH.get(xml.tag, xml.tag), parts or [visible(xml.text or "")])
+        return element("mrow", [element("msubsup", [element("mo", [setting("chr", "∫")]), *parts[:2]]), *parts[2:]])
+    if xml.tag == "acc":
+        return element("mover", [*parts, element("mo", [setting("chr", "^")])])
+    if xml.tag == "d":
+        fences = {"open": setting("begChr", "("), "close": setting("endChr", ")"), "separators": setting("sepChr", "|")}
+        return element("mfenced", parts, **fences)
+    tag = "barless" if setting("type", "") == "noBar" else OFFICE_MATH.get(xml.tag, xml.tag)
+    return element(tag, parts or [visible(xml.text or "")])
+
+
+def mathml(xml: Element) -> Node:
+    return element(
+        xml.tag,
+        list(map(mathml, xml)) or [visible(xml.text or "")],
+        **{k: v for k, v in xml.items() if k in MATH_ATTRIBUTES},
+    )
+
+
+def chart_points(series: Element, *parts: str) -> dict[int, str]:
+    """A series' labels or values by their place, since blank ones are left out. Levels of labels are joined."""
+    points: dict[int, str] = defaultdict(str)
+    for part in (part for part in series if part.tag in parts):
+        code = part.findtext(".//formatCode")
+        for point in part.iter("pt"):
+            text = visible(point.findtext("v") or "")
+            with suppress(ValueError):
+                text = shown_number(float(text), code, EXCEL_EPOCH) if code else text
+            points[int(point.get("idx", 0))] += text + " "
+    return points
 
 
 class OpenXmlReader(XmlReader):
@@ -3849,14 +4037,16 @@ class OpenXmlReader(XmlReader):
 
     def on_chart(self, xml: Element) -> list[Item]:
         chart = self.package.tree(self.links.get(attribute(xml, "id"), ""))
-
-        def values(series: Element, *parts: str) -> list[Item]:
-            return [visible(value.text or "") for part in parts for value in series.findall(part + "//v")]
-
-        rows = [["".join(map(str, values(row, "tx"))), *values(row, "val", "yVal")] for row in chart.iter("ser")]
-        rows[:0] = [["", *values(row, "cat", "xVal")] for row in chart.findall(".//ser")[:1]]
-        titles = [element("p", [visible(part.text or "") for part in title.iter("t")]) for title in chart.iter("title")]
-        return [*titles, *([Grid(list(zip_longest(*rows, fillvalue="")))] if rows else [])]
+        tables: dict[tuple[tuple[int, str], ...], list[Element]] = defaultdict(list)  # series, by their categories
+        for series in chart.iter("ser"):
+            tables[tuple(chart_points(series, "cat", "xVal").items())].append(series)
+        items: list[Item] = [element("p", self.inside(title)) for title in chart.findall(".//title//rich")]
+        for categories, group in tables.items():
+            columns = [dict(categories), *(chart_points(series, "val", "yVal") for series in group)]
+            names = ["", *(visible(series.findtext("tx//v") or "") for series in group)]
+            self.package.deadline.check_size(len(columns) * len(places := sorted(set().union(*columns))))
+            items.append(Grid([names, *([column.get(place, "") for column in columns] for place in places)]))
+        return items
 
     def on_relIds(self, xml: Element) -> list[Item]:
         """A SmartArt diagram."""
@@ -3870,9 +4060,29 @@ def own(xml: Element, tag: str) -> Iterator[Element]:
         yield from [child] if child.tag == tag else own(child, tag)
 
 
-WORD_NUMBERS = {"bullet": "", "lowerLetter": "a", "upperLetter": "A", "lowerRoman": "i", "upperRoman": "I"}
+WORD_NUMBERS = {
+    "bullet": "",
+    "lowerLetter": "a",
+    "upperLetter": "A",
+    "lowerRoman": "i",
+    "upperRoman": "I",
+    "decimalZero": "01",
+}
 WORD_MARKS = {"b": "b", "i": "i", "strike": "s", "dstrike": "s", "superscript": "sup", "subscript": "sub"}
 TICK_SYMBOLS = {"F0FE": "[x]", "F0FD": "[x]", "F0FC": "✓", "F0FB": "✗", "F0A8": "[ ]", "F06F": "[ ]"}  # in Wingdings
+
+
+def with_marks(items: list[Item], marks: Iterable[Element]) -> list[Item]:
+    """Bold, raised or struck, as Word and Excel say it."""
+    for mark in filter(is_on, marks):
+        value = attribute(mark)
+        name = value if mark.tag == "vertAlign" else mark.tag
+        if (
+            mark.tag == "position" and abs(int(LEADING_NUMBER.findall(value + " 0")[0])) > 4
+        ):  # moved by hand, in half points
+            name = "subscript" if value.startswith("-") else "superscript"
+        items = [element(WORD_MARKS[name], items)] if name in WORD_MARKS else items
+    return items
 
 
 class WordReader(OpenXmlReader):
@@ -3925,7 +4135,12 @@ class WordReader(OpenXmlReader):
         for xml in [*abstract.iter("lvl"), *instance.iter("lvl")]:
             depth = depths[attribute(xml.find("pStyle"))] = int(attribute(xml, "ilvl", "0"))
             style = WORD_NUMBERS.get(attribute(xml.find("numFmt")), "1")
-            levels[depth] = Level(style, attribute(xml.find("lvlText")), int(attribute(xml.find("start"), default="1")))
+            levels[depth] = Level(
+                style,
+                attribute(xml.find("lvlText")),
+                int(attribute(xml.find("start"), default="1")),
+                is_on(xml.find("isLgl")),
+            )
         for override in instance.findall("lvlOverride[startOverride]"):  # applied when the numbering is first used
             self.counts[name][int(attribute(override, "ilvl"))] = int(attribute(override.find("startOverride"))) - 1
         return name, levels, depths
@@ -3949,17 +4164,15 @@ class WordReader(OpenXmlReader):
         return paragraph(children, tag, next_label(self.counts[counted_in], levels, depth) if levels else "", depth)
 
     def on_r(self, xml: Element) -> list[Item]:
-        marks = {mark.tag: mark for mark in xml.findall("rPr/*")}
-        style = attribute(marks.get("rStyle"), default="\0")
-        if is_on(marks.get("vanish", self.styled(style, "rPr/vanish"))) or (self.hides_runs and "vanish" not in marks):
+        marks = {mark.tag: mark for settings in xml.findall("rPr") for mark in settings}
+        if "rStyle" in marks and (inherited := self.styled(attribute(marks["rStyle"]), "rPr")) is not None:
+            marks = {mark.tag: mark for mark in inherited} | marks
+        is_field_code = bool(self.fields) and not self.fields[-1].endswith("\n") and xml.find("fldChar") is None
+        items = self.inside(xml)  # even if hidden, since it may end a field
+        if not items or is_field_code or (is_on(marks["vanish"]) if "vanish" in marks else self.hides_runs):
             return []
-        is_field_code = self.fields and not self.fields[-1].endswith("\n")
-        items = self.inside(xml)
-        if not items or (is_field_code and xml.find("fldChar") is None):
-            return []
-        names = [attribute(mark) if name == "vertAlign" else name for name, mark in marks.items() if is_on(mark)]
-        for tag in filter(None, map(WORD_MARKS.get, names)) if xml.find("t") is not None else ():
-            items = [element(tag, items)]
+        if marks and xml.find("t") is not None:
+            items = with_marks(in_font(attribute(marks.get("rFonts"), "ascii"), items), marks.values())
         link = self.fields and LINK_FIELD.match(self.fields[-1])
         return [element("a", items, href=link[1])] if link else items
 
@@ -3969,6 +4182,8 @@ class WordReader(OpenXmlReader):
             self.fields.append("")
         elif self.fields:
             self.fields[-1:] = [self.fields[-1] + "\n"] if kind == "separate" else []
+        if (choices := xml.find("ffData/ddList[listEntry]")) is not None:
+            return [attribute(choices.findall("listEntry")[int(attribute(choices.find("result"), default="0"))])]
         if (box := xml.find("ffData/checkBox")) is None:
             return []
         return ["[x] " if is_on(box.find("default" if box.find("checked") is None else "checked")) else "[ ] "]
@@ -3977,13 +4192,19 @@ class WordReader(OpenXmlReader):
         self.fields[-1:] = [code + (xml.text or "") for code in self.fields[-1:]]
         return []
 
+    def on_fldSimple(self, xml: Element) -> list[Item]:
+        link = LINK_FIELD.match(attribute(xml, "instr"))
+        return [element("a", self.inside(xml), href=link[1])] if link else self.inside(xml)
+
     def on_hyperlink(self, xml: Element) -> list[Item]:
         target = self.links.get(attribute(xml, "id"), "")
         anchor = attribute(xml, "anchor")
         return [element("a", self.inside(xml), href=target + ("#" + anchor if anchor else ""))]
 
     def on_sym(self, xml: Element) -> list[Item]:
-        return [TICK_SYMBOLS.get(attribute(xml, "char").upper(), "[symbol]")]
+        code = attribute(xml, "char", "0").upper()
+        known = SYMBOLS.get(int(code, 16)) if attribute(xml, "font") == "Symbol" else TICK_SYMBOLS.get(code)
+        return [known or "[symbol]"]
 
     def on_txbxContent(self, xml: Element) -> list[Item]:
         return [element("div", self.inside(xml))]
@@ -4067,64 +4288,6 @@ class SlidesReader(OpenXmlReader):
         return [element("a", items, href=link)] if ":" in link else items
 
 
-# The number formats that a workbook uses without defining them. All dates are written alike, so one code serves.
-BUILT_IN_FORMATS = {1: "0", 2: "0.00", 3: "#,##0", 4: "#,##0.00", 9: "0%", 10: "0.00%", 22: "ymd h", 46: "[h]"}
-BUILT_IN_FORMATS |= dict.fromkeys((5, 6), "$#,##0") | dict.fromkeys((7, 8, 44), "$#,##0.00")
-BUILT_IN_FORMATS |= dict.fromkeys((37, 38), "#,##0") | dict.fromkeys((39, 40), "#,##0.00")
-BUILT_IN_FORMATS |= dict.fromkeys((*range(14, 18), *range(27, 32), 36, *range(50, 59)), "ymd")
-BUILT_IN_FORMATS |= dict.fromkeys((*range(18, 22), *range(32, 36), 45, 47), "h")
-# In a format: quoted text, an escaped sign, a currency, padding, a colour or condition, a run of digits, or one sign.
-FORMAT_PART = pattern(r'"([^"]*)"|\\(.)|\[\$([^]-]*)[^]]*\]|[_*].|\[(?![hms]+\])[^]]*\]|([#0?][#0?,.]*|\.[#0?]+)|(.)')
-COLUMN_LETTERS = pattern("[A-Z]+")
-
-
-def moment(serial: float, epoch: datetime, letters: str) -> str:
-    seconds = round(serial * 86400)
-    if "[" in letters:
-        return f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
-    has_time = "h" in letters or "s" in letters
-    leap_day = epoch.year == 1899 and serial < 60  # Excel takes 1900 for a leap year
-    day, clock = (epoch + timedelta(leap_day, seconds)).isoformat(" ").split()
-    if has_time and "y" not in letters and "d" not in letters:
-        return clock
-    return f"{day} {clock}" if has_time else day
-
-
-def digits(number: float, places: str) -> str:
-    whole, _, decimals = places.rstrip(",").partition(".")
-    number = number / 1000 ** (len(places) - len(places.rstrip(","))) * (1 + 1e-15)  # Excel rounds halves up
-    text = f"{number:{',' * (',' in whole)}.{len(decimals)}f}"
-    text, point, fraction = text.partition(".")
-    fraction = fraction.rstrip("0").ljust(decimals.count("0"), "0")
-    return text.zfill(whole.count("0")) + (point + fraction if fraction else "")
-
-
-@lru_cache(1000)
-def format_parts(code: str, is_negative: bool) -> tuple[list[tuple[str, ...]], str]:
-    """The parts of the section of a format that applies, and its unquoted signs."""
-    sections = code.split(";")
-    parts = FORMAT_PART.findall(sections[1] if is_negative and len(sections) > 1 else "-" * is_negative + sections[0])
-    return parts, "".join([part[4] for part in parts]).lower()
-
-
-def shown_number(number: float, code: str, epoch: datetime) -> str:
-    """A number as its format shows it, but dates in ISO form. A format beyond these rules gives the plain number."""
-    parts, signs = format_parts(code, number < 0)
-    if "general" not in signs and not set(signs).isdisjoint("ymdhs") and 0 <= number < 2_958_466:
-        return moment(number, epoch, signs)
-    places = [part[3] for part in parts if part[3]]
-    if not places or "e" in signs or "/" in signs:
-        return f"{number:.15g}"
-    if len(places) > 1:  # such as 000-0000: the digits fill the places from the right
-        filling = list(f"{abs(number):.0f}".zfill(len("".join(places))))
-        sizes = [len(filling) - len("".join(places[1:])), *map(len, places[1:])]
-        texts = iter(["".join(filling.pop(0) for _ in range(size)) for size in sizes])
-    else:
-        texts = iter([digits(abs(number) * 100 ** signs.count("%"), places[0])])
-    text = "".join([next(texts) if part[3] else "".join(part) for part in parts]).strip()
-    return "-" + text if number < 0 and "-" not in text and "(" not in text else text  # a colour alone may mark it
-
-
 @lru_cache(20_000)
 def column_number(letters: str) -> int:
     return sum((ord(letter) - 64) * 26**place for place, letter in enumerate(reversed(letters)))
@@ -4135,7 +4298,9 @@ def sheet(name: str, rows: Sequence[Mapping[int, str]], deadline: Deadline) -> l
     start = next((number for number, row in enumerate(rows[:10]) if len(row) > 1), 0)
     columns = sorted({column for row in rows[start:] for column in row})
     deadline.check_size(len(columns) * len(rows), MAX_CELLS)
-    deadline.reserve(80 * len(columns) * len(rows))
+    if (size := sum([sum(map(len, row.values())) for row in rows])) > MAX_FILE:  # one string may stand in many cells
+        raise too_large(MAX_FILE)
+    deadline.reserve(80 * len(columns) * len(rows) + 3 * size)
     titles = [element("p", row.values()) for row in rows[:start]]
     grid = [[row.get(column, "") for column in columns] for row in rows[start:]]
     return [element("h2", [visible(name)]), *titles, *([Grid(grid)] if grid else [])]
@@ -4146,7 +4311,7 @@ class SheetsReader(OpenXmlReader):
         package = self.package
         workbook = package.tree(self.main)
         from_1904 = attribute(workbook.find("workbookPr"), "date1904") in ("1", "true")
-        self.epoch = datetime(1904, 1, 1) if from_1904 else datetime(1899, 12, 30)
+        self.epoch = datetime(1904, 1, 1) if from_1904 else EXCEL_EPOCH
         styles = package.tree(self.links.get("styles", ""))
         codes = BUILT_IN_FORMATS | {
             int(xml.get("numFmtId", 0)): xml.get("formatCode", "") for xml in styles.findall("numFmts/*")
@@ -4164,7 +4329,10 @@ class SheetsReader(OpenXmlReader):
     @staticmethod
     def string(xml: Element) -> str:
         """Its plain or rich text, without the phonetic runs."""
-        return clean_text(xml.findtext("t") or "".join([run.findtext("t") or "" for run in xml.findall("r")]))
+        if (text := xml.findtext("t")) is not None:
+            return clean_text(text)
+        runs = [with_marks([clean_text(run.findtext("t") or "")], run.findall("rPr/*")) for run in xml.findall("r")]
+        return plain_text(paragraph([item for items in runs for item in items]))
 
     def rows(self, part: str) -> list[dict[int, str]]:
         rows: dict[int, dict[int, str]] = {}
@@ -4239,7 +4407,11 @@ class OpenDocumentReader(XmlReader):
         self.lists: list[str] = []  # the style of each open list
         self.slides = 0
         items = [item for body in content.findall("body/*") for item in self.convert(body)]
-        return package.document(items + self.notes, "meta.xml" * ("meta.xml" in package.names))
+        margins = [xml for xml in sheets[0].findall("master-styles/*/*") if xml.tag.startswith(("header", "footer"))]
+        texts = dict.fromkeys(plain_text(self.inside(xml)) for xml in margins if content.find("body/text") is not None)
+        return package.document(
+            [*items, *self.notes, *(element("p", [text]) for text in texts)], "meta.xml" * ("meta.xml" in package.names)
+        )
 
     def read_properties(self, name: str) -> dict[str, str]:
         """A style's properties, with those that it inherits, and under "name" all the names in its line."""
@@ -4265,8 +4437,10 @@ class OpenDocumentReader(XmlReader):
         properties = self.properties(attribute(xml, "style-name"))
         if "none" in (properties.get("display"), attribute(xml, "display")):
             return []
-        items = self.inside(xml)
+        items = in_font(properties.get("font-name", "").rstrip("0123456789"), self.inside(xml))
         names = [properties.get(name, "").partition(" ")[0] for name in ("font-weight", "font-style", "text-position")]
+        if names[2].endswith("%") and abs(float(names[2][:-1])) > 20:
+            names[2] = "sub" if names[2].startswith("-") else "super"
         tags = [
             *map(OPEN_DOCUMENT_MARKS.get, names),
             "s" * (properties.get("text-line-through-style", "none") != "none"),
@@ -4304,10 +4478,11 @@ class OpenDocumentReader(XmlReader):
         self.lists.append(style)
         items: list[Item] = []
         for entry in self.package.deadline.each(xml):
+            counts = self.counts["" if self.slides else style]
             if start := attribute(entry, "start-value"):
-                self.counts[style][depth] = int(start) - 1
+                counts[depth] = int(start) - 1
             is_counted = entry.tag == "list-item" and len(entry) and entry[0].tag != "list"
-            label = next_label(self.counts[style], levels, depth) if is_counted else ""
+            label = next_label(counts, levels, depth) if is_counted else ""
             first, *rest = element("div", self.inside(entry)).elements() or [Node("p")]
             items += [*(paragraph(first.children, first.tag, label, depth) if label else [first]), *rest]
         self.lists.pop()
@@ -4330,6 +4505,15 @@ class OpenDocumentReader(XmlReader):
     def on_note(self, xml: Element) -> list[Item]:
         return self.footnote(self.inside(xml))
 
+    def on_object(self, xml: Element) -> list[Item]:
+        """A formula, or a chart with its table."""
+        part = attribute(xml, "href").strip("./") + "/content.xml"
+        inner = self.package.tree(part if part.lower() in self.package.names else "")
+        if inner.tag == "math":
+            return [element(VERBATIM, [f"${tex(mathml(inner))}$"])]
+        parts = inner.findall(".//title/p") + inner.findall(".//table")
+        return [item for part in parts for item in self.convert(part)] or ["[object]"]
+
     def on_desc(self, xml: Element) -> list[Item]:
         return [element("img", alt=xml.text or "")]
 
@@ -4349,7 +4533,8 @@ class OpenDocumentReader(XmlReader):
                 if cells := self.cells(row):  # an empty row may be repeated a million times
                     self.package.deadline.check_size((len(rows) + repeats(row, "rows")) * len(cells), MAX_CELLS)
                     rows += [cells] * repeats(row, "rows")
-            items += sheet(attribute(table, "name"), rows, self.package.deadline)
+            is_hidden = self.properties(attribute(table, "style-name")).get("display") == "false"
+            items += sheet(attribute(table, "name") + " (hidden)" * is_hidden, rows, self.package.deadline)
         return items
 
     def cells(self, row: Element) -> dict[int, str]:
@@ -4485,9 +4670,12 @@ def vendor_character(error: Any) -> tuple[str, int]:
 
 def decode(body: bytes, content_type: str) -> str:
     if not (codec := declared_codec(body, content_type)):
-        with suppress(UnicodeDecodeError):
-            return body.decode()
-        guess = imported("charset_normalizer").from_bytes(body, cp_isolation=["utf_8", *LEGACY_CODECS.split()]).best()
+        text = body.decode("utf-8", "replace")
+        if 5 * text.count("\ufffd") <= len(body) - len(text) + 5 * body.count(
+            "\ufffd".encode()
+        ):  # but for a stray byte
+            return text
+        guess = imported("charset_normalizer").from_bytes(body, cp_isolation=LEGACY_CODECS.split()).best()
         codec = guess.encoding if guess else "cp1252"
     codecs.register_error(NAME, vendor_character)
     return body.decode(codec, NAME)
@@ -4600,7 +4788,7 @@ def read_html(response: Response, options: FetchOptions, deadline: Deadline) -> 
 
 FENCE_OR_HEADING = pattern(r"(?m)^ {0,3}(?:(`{3,}|~{3,})|(#{1,6}) )([^\n]*)")
 NOT_IN_SLUG = pattern(r"[^\w -]")
-FRONT_MATTER = pattern(r"(?s)(---|\+\+\+)\r?\n(.{0,5000}?)\n\1\s")
+FRONT_MATTER = pattern(r"(?s)(---|\+\+\+)[ \t\r]*\n(.{0,5000}?)\n\1\s")
 FRONT_MATTER_FIELD = pattern(r"(?im)^(title|date|lang) ?[:=](.*)")
 SMUGGLED_TEXT = pattern(r"[\U000e0000-\U000e01ef]+")
 
@@ -4613,7 +4801,7 @@ def markdown_headings(text: str, start: int, deadline: Deadline) -> Iterator[Hea
         elif found[1] and found[1].startswith(fence) and not found[3].strip():
             fence = ""
         elif found[2] and not fence:
-            yield Heading(found.start(), len(found[2]), one_line(found[3].rstrip("# \r"), 200))
+            yield Heading(found.start(), len(found[2]), one_line(CLOSING_HASHES.split(found[3][:500].rstrip())[0], 200))
 
 
 def slug(heading: str) -> str:
@@ -4624,6 +4812,7 @@ def slug(heading: str) -> str:
 def text_page(text: str, url: str, deadline: Deadline, is_markdown: bool = True) -> Page:
     """Text passes through as it is. Markdown also gets an outline."""
     text = text if text.isascii() else SMUGGLED_TEXT.sub("", well_formed(text))
+    text = text if "\n" in text else text.replace("\r", "\n")  # as old Macs end their lines
     front = FRONT_MATTER.match(text)
     facts = {name.lower(): unquoted(value) for name, value in FRONT_MATTER_FIELD.findall(front[2] if front else "")}
     if is_markdown:
@@ -4666,30 +4855,50 @@ def read_notebook(response: Response, options: FetchOptions, deadline: Deadline)
         parts.append(listing(cell["source"], language) if is_code else DATA_ADDRESS.sub("", "".join(cell["source"])))
         for output in cell.get("outputs", ()):
             failure = f"{output['ename']}: {output['evalue']}" if "ename" in output else ""
-            parts.append(listing(output.get("text") or output.get("data", {}).get("text/plain") or failure, "output"))
+            data = {kind: "".join(value) for kind, value in output.get("data", {}).items() if kind.startswith("text/")}
+            plain = output.get("text") or data.get("text/plain", "")
+            if data and (not plain or plain.startswith("<")):  # only the name of an object
+                plain = data.get("text/markdown") or plain_text(
+                    [parse_html(data.get("text/html", ""), "", deadline).root]
+                )
+            parts.append(listing(plain or failure, "output"))
     return text_page("\n\n".join(filter(None, parts)), response.url, deadline)
+
+
+def mail_body(part: Any, url: str, deadline: Deadline) -> Iterator[Item]:
+    """The text of every part that is shown in line, and the name of every other."""
+    if part.is_multipart():
+        inner = part.get_payload()
+        if part.get_content_subtype() == "alternative":
+            inner = [other for other in inner if other.get_content_subtype() != "plain"] or inner
+        for other in deadline.each(inner):
+            yield from mail_heading(other) if part.get_content_maintype() == "message" else ()
+            yield from mail_body(other, url, deadline)
+    elif part.get_content_maintype() != "text" or part.is_attachment():
+        yield from [element("p", [one_line(f"Attached, not read: {name}")]) for name in [part.get_filename()] if name]
+    else:
+        text = visible(decode(part.get_payload(decode=True), str(part["content-type"])).replace("\r", ""))
+        is_html = part.get_content_subtype() == "html"
+        yield parse_html(text, url, deadline).root if is_html else element("pre", [text])
+
+
+def mail_heading(message: Any) -> list[Item]:
+    names = ("Subject", "From", "To", "Cc", "Date")
+    return [element("p", [one_line(f"{name}: {message[name]}", 5000)]) for name in names if name in message]
 
 
 def read_mail(response: Response, options: FetchOptions, deadline: Deadline) -> Document:
     """A message, or a web page that was saved as one."""
     raw = response.body.removeprefix(codecs.BOM_UTF8)
     message = imported("email").message_from_bytes(raw, policy=imported("email.policy").default)
-    body = message.get_body(("html", "plain"))
-    content = Response(response.url, 200, {"content-type": str(body["content-type"] or "")} if body else {}, b"")
-    content = content._replace(body=body.get_payload(decode=True)) if body else content
-    if body and body.get_content_subtype() == "html":
-        document = read_html(content, FetchOptions(full_page=options.full_page or "to" in message), deadline)
-        if "to" not in message and "content-location" in body:
-            document.found["base"].append(element("base", href=body["content-location"]))
-            return document
-        root = document.root
-    else:
-        root = element("div", [visible(text_of(content).replace("\r", ""))])
-        keep_lines(root, root)
-    attached = ", ".join(filter(None, (part.get_filename() for part in message.walk())))
-    facts = {name: message[name] for name in ("Subject", "From", "To", "Cc", "Date")} | {"Attached, not read": attached}
-    lines = [element("p", [one_line(f"{name}: {value}", 5000)]) for name, value in present(facts).items()]
-    return Document([*lines, root], one_line(str(message["subject"] or "")), parse_day(str(message["date"])))
+    page = message.get_body(("html",))
+    if "to" not in message and page is not None and "content-location" in page:
+        headers = {"content-type": str(page["content-type"])}
+        document = read_html(Response(response.url, 200, headers, page.get_payload(decode=True)), options, deadline)
+        document.found["base"].append(element("base", href=page["content-location"]))
+        return document
+    items = [*mail_heading(message), *mail_body(message, response.url, deadline)]
+    return Document(items, one_line(str(message["subject"] or "")), parse_day(str(message["date"])))
 
 
 def read_book(response: Response, options: FetchOptions, deadline: Deadline) -> Document:
@@ -4810,13 +5019,15 @@ READERS = {
     "text/plain": Reader(read_text, memory=8),
     "application/pdf": Reader(read_pdf, "pdf", r"(?:\xef\xbb\xbf)?\s{0,99}%PDF-", memory=20),
     OPEN_XML + "wordprocessingml.document": Reader(
-        partial(read_office, WordReader), "docx docm dotx", r"PK.*(?:wordprocessingml|ms-word)[\w.]*main\+xml"
+        partial(read_office, WordReader), "docx docm dotx", r"PK.*(?:wordprocessingml|ms-word)[\w.]{0,60}main\+xml"
     ),
     OPEN_XML + "spreadsheetml.sheet": Reader(
-        partial(read_office, SheetsReader), "xlsx xlsm xltx", r"PK.*(?:spreadsheetml|ms-excel)[\w.]*main\+xml"
+        partial(read_office, SheetsReader), "xlsx xlsm xltx", r"PK.*(?:spreadsheetml|ms-excel)[\w.]{0,60}main\+xml"
     ),
     OPEN_XML + "presentationml.presentation": Reader(
-        partial(read_office, SlidesReader), "pptx pptm ppsx", r"PK.*(?:presentationml|ms-powerpoint)[\w.]*main\+xml"
+        partial(read_office, SlidesReader),
+        "pptx pptm ppsx",
+        r"PK.*(?:presentationml|ms-powerpoint)[\w.]{0,60}main\+xml",
     ),
     **{
         OPEN_DOCUMENT + kind: Reader(partial(read_office, OpenDocumentReader), suffix, f"PK{OPEN_DOCUMENT}{kind}")
@@ -4980,6 +5191,7 @@ def read_given(content: str | bytes, url: str, options: FetchOptions, config: Co
     job = Deadline()
     with job.held:
         if is_html:
+            job.reserve(READERS["text/html"].memory * len(content))
             return masked(write_page(read_html(response, options, job), url, options, job), config)
         return read_response(response, options, config, job)[0]
 
@@ -5030,7 +5242,7 @@ NAME_PART = pattern(r"\w+")
 
 def words_of(text: str) -> list[str]:
     text = text.casefold()
-    for spelling, sign in SIGNS_IN_NAMES.items():
+    for spelling, sign in SIGNS_IN_NAMES.items() if "+" in text or "#" in text else ():
         text = sign.sub(spelling, text)
     if not text.isascii():
         text = unicodedata.normalize("NFC", IGNORED_MARKS.sub("", unicodedata.normalize("NFKD", text)))
@@ -5054,7 +5266,9 @@ def name_of(text: str) -> str:
 
 def names_of_anchor(anchor: str) -> list[str]:
     """os.path.join is also known as path.join and join, and guc-max-wal-size as max_wal_size."""
-    parts = [name_of(part) for part in NAME_PART.findall(anchor)[-5:]]
+    parts = [
+        part if part.isascii() and part.isalnum() else name_of(part) for part in NAME_PART.findall(anchor.lower())[-5:]
+    ]
     return ["".join(parts[start:]) for start in range(len(parts))]
 
 
@@ -5156,7 +5370,7 @@ def boundary(text: str, start: int, limit: int) -> int:
     return max(limit, start + 1)
 
 
-FENCE = pattern(r"(?m)^([ >]*)(?:[-\w.]{1,5} )?(`{3,}|~{3,})([^`\n]*)$")
+FENCE = pattern(r"(?m)^([ >]*)(?:[-\w.]{1,5} )?(`{3,}(?!`)|~{3,}(?!~))([^`\n]*)$")
 
 
 def open_fence(text: str, start: int, end: int) -> re.Match[str] | None:
@@ -5244,7 +5458,7 @@ def headings_above(page: Page, start: int) -> list[Heading]:
     for heading in reversed(page.headings[: bisect_right(page.headings, (start, TERM + 1))][-2000:]):
         if not path or heading.level < path[0].level:
             path.insert(0, heading)
-    return path
+    return [heading for heading in path if heading.text]
 
 
 def fence_at(page: Page, position: int) -> re.Match[str] | None:
@@ -5356,7 +5570,9 @@ class Ranking:
     ) -> list[Passage]:
         """As many of the best passages as fit, with neighbours joined, best first. Each costs `overhead` more."""
         chosen: dict[int, Span] = {}
-        for number in (number for best in ranked for number in self.with_context(best) if number not in chosen):
+        for number in chain.from_iterable(map(self.with_context, ranked)):
+            if number in chosen:
+                continue
             start, end = self.spans[number]
             budget -= 0 if number - 1 in chosen or number + 1 in chosen else overhead
             size = reply_length(shown(self.page.content[start:end]))
@@ -5399,7 +5615,8 @@ def passages(page: Page, query: str, max_length: int = 4000) -> list[Passage]:
 # ======================================================================================================================
 # 15. Providers
 # ======================================================================================================================
-# A new search engine is one subclass of Provider, one entry in PROVIDERS, and its key and endpoint in Config. The
+# A new search engine is one subclass of Provider, its key and endpoint in Config, and an entry in PROVIDERS,
+# which ends the next section. The
 # subclass says in its attributes what it can do, and in `find` how to ask it and read its reply. Provider.search is all
 # that the rest of the file calls: it cleans the hits, enforces the filters again, and explains a failure.
 
@@ -5670,7 +5887,9 @@ class Provider:
 
     def call(self, request: Request, job: Deadline) -> Response:
         self.pacer.wait_turn(job)
-        return self.network.call_provider(request, job)
+        response = self.network.call_provider(request, job)
+        # Masked before anything is shortened, which could leave half a key. Latin-1 keeps all other bytes as they are.
+        return response._replace(body=self.config.mask(response.body.decode("latin-1")).encode("latin-1"))
 
     def rest(self) -> None:
         self.rest_until = time.monotonic() + REST_SECONDS
@@ -6156,7 +6375,7 @@ EXCERPT_SIZES = (2800, 900, 400, 200, 150)  # for the first hits; the last size 
 GARBLED_VALUES = (ValueError, TypeError, LookupError, AttributeError)  # what damage inside a row raises
 DAMAGED = "It is damaged or is no index, and was left as it is. Copy it again, or build a new one under another name."
 DATABASE_REMEDIES = {
-    "no such module": "This Python's SQLite lacks FTS5. Use another Python, such as your distribution's; all else works here.",
+    "no such module": "This Python's SQLite lacks FTS5. Use another Python, such as your distribution's.",
     "unable to open": "Check the path, or build it with: index SOURCE --index FILE",
     "locked": "Another run is updating it. Wait for that one to finish.",
     "readonly": "It cannot be written. Check its permissions.",
@@ -6236,16 +6455,17 @@ def insert(db: sqlite3.Connection, table: str, *row: object) -> int:
 
 def store_page(db: sqlite3.Connection, entry: Entry, source: str, pending: bool, copied: str = "") -> None:
     page = entry.page
+    spans = split_passages(page, Deadline())
+    words = words_for(entry, spans)
     delete_pages(db, "url = ? AND pending = ?", page.url, pending)
     state = (page.url, pending, source, entry.stamp, entry.digest(), copied or date.today().isoformat())
     tongue = page.language.lower().replace("_", "-").partition("-")[0]
     facts = (page.date, tongue, page.title, len(page.content), link_share(page.content))
     number = insert(db, "pages", None, *state, *facts)
-    spans = split_passages(page, Deadline())
     layout = json.dumps({"headings": page.headings, "anchors": page.anchors, "ends": [end for _, end in spans]})
     html = entry.html and zlib.compress(entry.html.encode(), 1)
     insert(db, "copies", number, page.media_type, layout, page.content, entry.dropped, "\n".join(entry.links), html)
-    insert(db, "words", number, *words_for(entry, spans))
+    insert(db, "words", number, *words)
     tell_fts(db, number, None)
 
 
@@ -6311,6 +6531,8 @@ class Match:
         self.opening, self.body, self.link_share = db.execute(sql, [number]).fetchone()
         *self.lines, self.other_line = self.body.split("\n")
         self.coverage = partial(share_found, rarity)
+        self.covered = self.coverage(self.body)
+        self.best_line = ""  # known once the density is
         self.copies: list[str] = []
 
     def density(self, needles: Mapping[str, float]) -> float:
@@ -6326,6 +6548,7 @@ class Match:
             whole += math.log(base)
             for number in [n for n, line in enumerate(self.lines) if needle in line] if base > 1 else ():
                 gains[number] += math.log(1 + share(needle, self.lines[number]) / base)
+        self.best_line = self.lines[max(gains, key=gains.__getitem__)] if gains else ""
         return whole + max(gains.values(), default=0)
 
     @cached_property
@@ -6338,17 +6561,21 @@ class Match:
         titles = [file_name(page.url).partition(".")[0], page.title]
         headlines = [heading.text for heading in page.headings if heading.level == 1]
         titles += headlines if len(headlines) == 1 else []
-        return {name_of(VERSION_NUMBER.sub("", title)) for title in titles} | {page.content}
+        return {name_of(VERSION_NUMBER.sub("", title)) or title for title in titles}
 
     @cached_property
     def words(self) -> set[str]:
         return set("".join(self.lines).split())
 
     def is_copy_of(self, other: Match) -> bool:
-        """A page of the same name and nearly the same words, with no more of the query's."""
-        if self.names.isdisjoint(other.names) or self.coverage(self.body) > self.coverage(other.body):
+        """Of the same name and nearly the same words, with no more of the query's, and the same figures."""
+        if self.lines == other.lines:
+            return True
+        if self.names.isdisjoint(other.names) or self.covered > other.covered:
             return False
-        return len(self.words & other.words) >= 0.8 * len(self.words | other.words)
+        shared = self.words & other.words
+        is_alike = len(shared) >= 0.8 * (len(self.words) + len(other.words) - len(shared))
+        return is_alike and not any(map(str.isdigit, set((self.best_line + other.best_line).split()) - shared))
 
     def hit(self, sought: Sought, size: int, job: Deadline) -> SearchResult:
         page, spans = self.copy
@@ -6453,11 +6680,13 @@ class IndexSearch:
     def results(self) -> Results:
         query = self.query
         filtered = bool(query.wishes() & CANNOT.keys() or self.policy.only.rules or self.policy.blocked.rules)
-        finalists = (
-            Match(db, number, evidence, self.rarity)
-            for db in self.dbs
-            for number, evidence in self.candidates(db, filtered)[: max(FINALISTS, 2 * query.limit)]
-        )
+        finalists = []
+        for db in self.dbs:
+            best_so_far = dict(self.candidates(db, filtered)[: max(FINALISTS, 2 * query.limit)])
+            numbers = ",".join(map(str, best_so_far))
+            (size,) = db.execute(f"SELECT total(size) FROM pages WHERE id IN ({numbers})").fetchone()
+            self.job.reserve(6 * int(size))
+            finalists += [Match(db, number, evidence, self.rarity) for number, evidence in best_so_far.items()]
         densities = {match: match.density(self.needles) for match in finalists}
         best = max(densities.values(), default=0) or 1
 
@@ -6579,7 +6808,6 @@ class IndexProvider(Provider):
         return f" The local index holds: {', '.join(names)}{', and more' * (len(shown) > 8)}." if names else ""
 
     def find(self, query: Query, session: str, job: Deadline) -> Results:
-        job.reserve(8 * MB)
         with ExitStack() as stack:
             dbs, problems = [], []
             for file in map(index_file, self.config.index):
@@ -6589,7 +6817,12 @@ class IndexProvider(Provider):
                     problems.append(error)
             if not dbs:
                 raise problems[0]
-            results = IndexSearch(dbs, query, self.network.policy, job).results()
+            try:
+                results = IndexSearch(dbs, query, self.network.policy, job).results()
+            except (imported("sqlite3").Error, *GARBLED_VALUES):
+                if len(dbs) > 1:
+                    raise WebSearchError("setup", f"One of {', '.join(self.config.index)}: {DAMAGED}") from None
+                raise
         results.notes += [f"Not all was searched. {error}" for error in problems]
         return results
 
@@ -6640,7 +6873,11 @@ def providers_in_use(config: Config, network: Network) -> dict[str, Provider]:
 # A crawl only reads. It may hold an editor's cookie, and on many sites a plain link reverts, locks or signs out, so it
 # follows no link that is marked or shaped as an action.
 
-WAITING_URL, KEPT, GONE, FAILED = "waiting", "kept", "gone", "failed"
+WAITING_URL = "waiting"
+KEPT = "kept"
+GONE = "gone"
+LEFT_OUT = "left out"  # gone from this source, though another may want it
+FAILED = "failed"
 OWN_PAGES = "pages added from Python"
 SIZE_IN_MESSAGE = pattern(r", [\d,]+ bytes| \(<page_text>.*?</page_text>\)")  # left out, so that reasons add up
 TIME_OR_ID = pattern(r"\b(?=[a-zA-Z:.-]{0,30}\d)[\w:.-]{8,}")
@@ -6652,6 +6889,9 @@ class SourceOptions(NamedTuple):
     exclude: Sequence[str] = ()
     address: str = ""  # under which people know a folder
 
+    def described(self) -> str:
+        return "".join(f", {name} {value}" for name, value in present(self._asdict()).items())
+
 
 class SourceSummary(NamedTuple):
     name: str
@@ -6661,10 +6901,11 @@ class SourceSummary(NamedTuple):
     options: SourceOptions
 
 
-def matches_any(path: str, globs: Iterable[str]) -> bool:
-    """A glob may name a whole path or any run of its parts, in any case: *.pdf, drafts, hr/*/2019."""
+def matches_any(below: str, whole: str, globs: Iterable[str]) -> bool:
+    """A glob names any run of a path's parts below its source, in any case. One with a / may reach above that."""
+    whole = whole.replace("\\", "/")
     cleaned = (glob.lower().replace("\\", "/").replace("**/", "*").removeprefix("./").strip("/") for glob in globs)
-    return any(fnmatchcase(f"/{path.lower()}/", f"*/{glob}/*") for glob in cleaned)
+    return any(fnmatchcase(f"/{whole if '/' in glob else below}/".lower(), f"*/{glob}/*") for glob in cleaned)
 
 
 class Draft:
@@ -6715,6 +6956,12 @@ class Draft:
         for_others = status.st_mode & needed
         for_group = status.st_mode & needed << 3 and (for_others or status.st_gid == self.status.st_gid)
         self.mode &= 0o700 | (0o070 if for_group else 0) | (0o007 if for_others and for_group else 0)
+
+    def remarks(self) -> Iterator[str]:
+        if not self.is_wanted:
+            yield "Nothing was stored, so the index is as it was."
+        elif self.mode != self.status.st_mode & 0o777:
+            yield f"The index has mode {self.mode:o}, since not everyone may read what it holds."
 
     def publish(self, name: str) -> None:
         db = self.db
@@ -6794,10 +7041,11 @@ class Update:
         self.network = network
         self.progress = progress
         self.next_report = time.monotonic() + PROGRESS_SECONDS
-        rows = self.db.execute("SELECT url, source, stamp, digest FROM pages WHERE NOT pending").fetchall()
-        self.stamps = {url: stamp for url, _, stamp, _ in rows}
-        self.digests = {url: digest for url, _, _, digest in rows}
-        self.owned = {url for url, source, _, _ in rows if source == name}
+        self.stamps = self.stored("stamp")
+        self.digests = self.stored("digest")
+        self.sizes = self.stored("size")
+        self.sources = self.stored("source")
+        self.owned = {url for url, source in self.sources.items() if source == name}
         self.outcomes: dict[str, str] = {}
         self.reasons: dict[str, str] = {}  # why a place was skipped
         self.aliases: dict[str, str] = {}  # other URLs that lead to a page
@@ -6806,14 +7054,18 @@ class Update:
     def read(self) -> None:
         raise NotImplementedError
 
-    def skip(self, url: str, reason: str, outcome: str = GONE) -> None:
-        self.reasons[url] = reason
-        self.outcomes[url] = outcome
+    def stored(self, column: str) -> Json:
+        return dict(self.db.execute(f"SELECT url, {column} FROM pages WHERE NOT pending"))
 
-    def skip_by_glob(self, url: str, path: str, is_page: bool = True) -> bool:
-        if matches_any(path, self.options.exclude):
+    def skip(self, url: str, reason: str, outcome: str = LEFT_OUT) -> None:
+        if self.outcomes.get(url) != KEPT:  # a redirect may have led there while its own request was failing
+            self.reasons[url] = reason
+            self.outcomes[url] = outcome
+
+    def skip_by_glob(self, url: str, below: str, whole: str, is_page: bool = True) -> bool:
+        if matches_any(below, whole, self.options.exclude):
             self.skip(url, "It matches --exclude.")
-        elif is_page and self.options.include and not matches_any(path, self.options.include):
+        elif is_page and self.options.include and not matches_any(below, whole, self.options.include):
             self.skip(url, "It does not match --include.")
         return url in self.reasons
 
@@ -6830,8 +7082,13 @@ class Update:
 
     def note_rewrite(self, url: str, entry: Entry) -> None:
         if self.digests.get(url) not in (None, entry.digest()):
-            text = entry.page.content.replace(urlsplit(url).path.lstrip("/") or "/", "")
-            self.rewritten[url] = digest_of(TIME_OR_ID.sub("", text))
+            text = entry.page.content
+            if not 0.5 < len(text) / self.sizes[url] < 2:  # a notice may name the page, the time or the request
+                names = (urlsplit(url).path, file_name(url), file_name(url).partition(".")[0])
+                for name in (name for name in names if len(name) > 2):
+                    text = text.replace(name, "")
+                text = TIME_OR_ID.sub("", text)
+            self.rewritten[url] = digest_of(text.replace("/", ""))
 
     def store(self, entry: Entry) -> None:
         self.outcomes[entry.page.url] = KEPT
@@ -6860,6 +7117,7 @@ class Update:
     def finish(self, accept_removals: bool, verbose: bool) -> tuple[str, bool]:
         """Accept the update or throw it away. Gives a report, and whether all went well."""
         gone = {url for url in self.digests if self.outcomes.get(url) == GONE}
+        gone |= {url for url in self.owned if self.outcomes.get(url) == LEFT_OUT}
         fresh = dict(self.db.execute("SELECT url, digest FROM pages WHERE pending AND source = ?", [self.name]))
         kept = [url for url, outcome in self.outcomes.items() if outcome == KEPT]
         is_accepted = bool(kept or gone)
@@ -6867,13 +7125,13 @@ class Update:
         if not accept_removals and (losses := self.losses(gone, fresh)):
             lines = [losses, "  If that is right, run again with --accept-removals."]
             is_accepted = False
-        elif self.owned:
+        elif self.owned or gone:
             failed = len(self.owned - gone - set(kept))
             lines.append(
                 f"  {len(fresh):,} are new or changed, {len(gone):,} were removed, {failed:,} older copies were kept."
             )
         if is_accepted:
-            self.accept(gone | fresh.keys(), kept)
+            self.accept(gone | (fresh.keys() & kept), kept)
         self.draft.remove("pending AND source = ?", self.name)
         self.db.execute("UPDATE sources SET progress = NULL WHERE name = ?", [self.name])
         return "\n".join([*lines, *self.skipped(verbose)]), is_accepted
@@ -6902,21 +7160,20 @@ class Update:
         yield from ["  --verbose lists each one."] * (not verbose and len(self.reasons) > len(places))
 
 
-NOT_DOCUMENTS = {
+NEVER_READ = {
     "It is hidden, or a folder of packages or deleted files.": pattern(
         r"(?i)\..*|node_modules|__pycache__|__macosx|[$#@]recycle(?:\.bin)?|recycler|system volume information"
     ),
-    "It is a lock file or a temporary file.": pattern(
-        r"(?i)~\$.*|.*~|.*\.(?:tmp|partial|partial-journal)|desktop\.ini"
-    ),
-    "Such a file usually holds secrets.": pattern(
+    "It is a lock file or a temporary file.": pattern(r"(?i)~\$.*|.*~|.*\.(?:tmp|partial(?:-journal)?)|desktop\.ini"),
+    "It usually holds secrets.": pattern(
         r"(?i).*\.(?:env|pem|key|p12|pfx|ppk|jks|kdbx|keytab|tfstate|tfvars|ovpn)(?:\.(?:bak|old|local|backup))?|_netrc"
-        r"|id_(?:rsa|dsa|ecdsa|ed25519)\w*|(?:credentials|secrets?|client_secret.*)(?:\.(?:json|ya?ml|toml|ini))?|htpasswd"
-    ),
-    "It is a picture, a recording, an archive or a program.": pattern(
-        r"(?i).*\.(?:png|jpe?g|gif|webp|svg|ico|woff2?|ttf|mp[34]|webm|zip|gz|tgz|bz2|xz|7z|exe|dmg|iso|whl|min\.js|css)"
+        r"|id_(?:rsa|dsa|ecdsa|ed25519)\w*|htpasswd"
+        r"|(?:credentials|secrets?|client_secret.*)(?:\.(?:json|ya?ml|toml|ini|txt))?"
     ),
 }
+NOT_PAGES = pattern(
+    r"(?i).*\.(?:png|jpe?g|gif|webp|svg|ico|woff2?|ttf|mp[34]|webm|zip|t?gz|bz2|xz|7z|exe|dmg|iso|whl|css|min\.js)"
+)
 PRIVATE_KEY = pattern(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:\s|\\n)+(?:Proc-Type|[A-Za-z0-9+/]{60})")
 
 
@@ -6948,8 +7205,6 @@ class FolderUpdate(Update):
             is_lost = url.startswith(self.name + "/") and not os.path.lexists(path_of(url))  # stored by another source
             if (url in self.owned or is_lost) and not url.startswith(unseen):
                 self.outcomes[url] = GONE
-        for url in self.reasons.keys() & self.digests.keys() - self.owned:
-            self.outcomes[url] = FAILED  # another source wants what this one leaves out
 
     def visit(self, path: str, url: str, below: str) -> None:
         self.tick()
@@ -6969,15 +7224,17 @@ class FolderUpdate(Update):
             self.skip(url, f"{error.strerror}.", GONE if is_withdrawn else FAILED)
 
     def leaves_out(self, path: str, url: str, below: str, is_folder: bool) -> bool:
-        name = os.path.basename(path)
-        rules = list(NOT_DOCUMENTS.items())[
-            : 1 if is_folder else 3 if suffix_of(url) in self.network.config.readers else 4
-        ]
-        if reason := next((reason for reason, rule in rules if rule.fullmatch(name)), ""):
+        names = [os.path.basename(path)]
+        if os.path.islink(path):
+            target = os.path.realpath(path)
+            if is_folder or not target.startswith(self.inside):
+                self.skip(url, "It links to a folder, or to a place outside. Name that as a source too.")
+            names += target.removeprefix(self.inside).split(os.sep)
+        if reason := next((reason for reason, rule in NEVER_READ.items() if any(map(rule.fullmatch, names))), ""):
             self.skip(url, reason)
-        elif os.path.islink(path) and (is_folder or not os.path.realpath(path).startswith(self.inside)):
-            self.skip(url, "It links to a folder, or to a place outside. Name that as a source too.")
-        return self.skip_by_glob(url, below, is_page=not is_folder)
+        elif not is_folder and NOT_PAGES.fullmatch(names[0]) and suffix_of(url) not in self.network.config.readers:
+            self.skip(url, "It is a picture, a recording, an archive or a program.")
+        return self.skip_by_glob(url, below, path, is_page=not is_folder)
 
     def read_file(self, path: str, url: str, below: str, status: os.stat_result) -> None:
         stamp = f"{status.st_size} {status.st_mtime_ns}"
@@ -7020,19 +7277,22 @@ MAX_SITEMAPS = 1000
 MAX_SITEMAP = 50 * MB
 MAX_SILENCES = 20  # after this many pages in a row without an answer, a site is taken to be down
 WITHDRAWN = (301, 308, 401, 403, 404, 410)
-NOT_PAGES = pattern(NOT_DOCUMENTS["It is a picture, a recording, an archive or a program."].pattern + r"|.*\.js")
-VERBS = (
-    "edit|delete|remove|destroy|trash|revert|rollback|restore|undo|purge|lock|unlock|watch|unwatch|subscribe|unsubscribe"
-    "|approve|reject|publish|unpublish|archive|vote|upvote|like|follow|unfollow|toggle|reset|cancel|close|reopen|diff"
-    "|history|revisions"
+CHANGES = "edit|del|delete|remove|destroy|revert|rollback|restore|undo|purge|unsubscribe|upvote|add-?to-?cart"
+# These name ordinary pages too, so in a path they count only with a login.
+MAY_CHANGE = (
+    "trash|lock|unlock|watch|unwatch|subscribe|approve|reject|publish|unpublish|archive|vote|like|follow|unfollow"
+    "|toggle|reset|cancel|close|reopen|diff|history|revisions"
 )
-# In a query: a command, unless it is one to show something; a one-time token; an old version; a verb as a switch.
+# In a query: a command, unless it is one to show something; a one-time token; an old version; a verb as name or value.
 ACTION_QUERY = pattern(
-    r"(?i)(?:^|[&;])(?:(?:do|\w*action|act|cmd|command|op|task|_?method)=(?!(?:view|show|read|display|browse|list|download"
-    rf"|get|page)(?:[&;]|$))|[\w-]*(?:token|sectok|nonce|csrf|xsrf|sesskey)[\w-]*=|(?:rev|revision|oldid|pageversion)[=\d]"
-    rf"|(?:{VERBS}|log_?o(?:ut|ff))(?:[=&;]|$)|(?:mode|view|type)=(?:{VERBS}|log_?o(?:ut|ff))\b)"
+    r"(?i)(?:^|[&;])(?:(?:do|\w{0,9}action|act|cmd|command|op|task|_?method)=(?!(?:view|show|read|display|browse|list"
+    r"|download|get|page|\d*)(?:[&;]|$))|[\w-]{0,30}(?:token|sectok|nonce|csrf|xsrf|sesskey)[\w-]{0,30}="
+    rf"|(?:rev|revision|oldid|pageversion)[=\d]|(?:{CHANGES}|{MAY_CHANGE}|log_?o(?:ut|ff))(?:[=&;]|$)"
+    rf"|(?:\w|mode|view|type)=(?:{CHANGES}|{MAY_CHANGE}|log_?o(?:ut|ff))(?:[&;]|$))"
 )
-ACTION_PATH = pattern(rf"(?i)[/:](?:{VERBS})(?:[_-]?page)?(?:\.(?:php|action|aspx?|jsp|do|cgi))?(?:/\d+)?/?$")
+SCRIPT_ENDING = r"(?:[_-]?page)?(?:\.(?:php|action|aspx?|jsp|do|cgi))?"
+CHANGING_PATH = pattern(rf"(?i)/_?(?:{CHANGES}){SCRIPT_ENDING}(?:/[^/.]+)?$|/\d+/(?:{CHANGES})/$")
+DOUBTFUL_PATH = pattern(rf"(?i)[/:](?:{CHANGES}|{MAY_CHANGE}){SCRIPT_ENDING}(?:/\d+)?/?$")
 SIGN_OUT = pattern(
     r"(?i)(?:\b|_|user|do)(?:log|sign)[ _-]?o(?:ut|ff)(?![\w -]*\.(?:html?|md|pdf))(?:\b|_)|abmelden|déconnexion"
 )
@@ -7041,20 +7301,20 @@ ACTION_ATTRIBUTE = pattern(
     r"|onclick\s*=[^>]*confirm|rel\s*=[\w\s\"']*nofollow)"
 )
 PAGING = word_set("page p paged start offset from pagefrom")
-ROBOTS_TOKEN = pattern(r"(?i)(?:([\w-]+):\s*)?\b(noindex|nofollow|none)\b")
+ROBOTS_TOKEN = pattern(r"(?i)(?:\b([\w-]{1,40}): ?)?\b(noindex|nofollow|none)\b")
 SITEMAP_ADDRESS = pattern(
-    r"""(?m)<(?!image:|video:)(?:\w+:)?(?:loc|link)>\s*(?:<!\[CDATA\[)?\s*([^<\s]+?)\s*(?:\]\]>)?\s*</"""
+    r"""(?m)<(?!image:|video:)(?:\w+:)?(?:loc|link)>\s*(?:<!\[CDATA\[\s*)?([^<\s]+?)(?:\s*\]\]>)?\s*</"""
     r"""|<(?:\w+:)?link\s(?![^<>]*rel=["'](?!alternate))[^<>]*?href=["']([^"']+)|^\W{0,3}(https?://[^<\s]+)\s*$"""
 )
 
 
-def is_action(url: str, has_login: bool) -> bool:
-    """A manual may well have a page called delete, so a verb in the path counts only with a login or beside an id."""
+def is_action(url: str, has_login: bool, is_listed: bool = False) -> bool:
+    """A manual may well have a page called delete. Without a login, a sitemap's word for that is taken."""
     path, query = urlsplit(unquote(url))[2:4]
-    verb = ACTION_PATH.search(path)
-    is_verb = verb and (has_login or any(part.isdigit() for part in path.split("/")[-2:]) or "." in verb[0])
-    signs_out = SIGN_OUT.search(path if has_login else path[path.rfind("/") :] * (not path.endswith("/")))
-    return bool(is_verb or signs_out or ACTION_QUERY.search(query) or (has_login and SIGN_OUT.search(query)))
+    if has_login and (DOUBTFUL_PATH.search(path) or SIGN_OUT.search(f"{path} {query}")):
+        return True
+    is_changing = CHANGING_PATH.search(path) or SIGN_OUT.search(path.rpartition("/")[2])
+    return bool(ACTION_QUERY.search(query) or (is_changing and (has_login or not is_listed)))
 
 
 def parameters_of(url: str) -> set[tuple[str, str]]:
@@ -7096,7 +7356,7 @@ class CrawlDownloader(Downloader):
 class Crawl(Update):
     """Follows links and sitemaps under the start URL's own site and folder."""
 
-    SAVED = ("outcomes", "reasons", "aliases", "rewritten", "texts", "canonicals", "folder", "heeds_marks")
+    SAVED = ("outcomes", "reasons", "aliases", "rewritten", "texts", "canonicals", "folder", "heeds_marks", "listed")
 
     def read(self) -> None:
         network = self.network
@@ -7109,9 +7369,11 @@ class Crawl(Update):
         self.canonicals: dict[str, str] = {}  # for pages that name another URL as their true one
         self.folder = ""  # the URL that all pages start with, once the start page is known
         self.heeds_marks = True  # not if the site marks even its start page noindex or nofollow
+        self.listed: list[str] = []  # pages of the sitemaps that look like actions
         self.silences = 0
         (saved,) = self.db.execute("SELECT max(progress) FROM sources WHERE name = ?", [self.name]).fetchone()
-        vars(self).update(json.loads(saved or "{}"))
+        for name in self.SAVED if saved else ():
+            setattr(self, name, json.loads(saved)[name])
         self.waiting = deque(url for url, outcome in self.outcomes.items() if outcome == WAITING_URL)
         self.run(network.config.max_pages - Counter(self.outcomes.values())[KEPT])
         self.fold_copies()
@@ -7152,7 +7414,7 @@ class Crawl(Update):
     def objection(self, url: str) -> str:
         if not url.startswith(self.folder):
             return "It is outside the site or folder being indexed."
-        if without_fragment(url) != self.name and is_action(url, self.has_login):
+        if without_fragment(url) != self.name and is_action(url, self.has_login, url in self.listed):
             return "It is an action, an old version or a sign-out, not a page."
         return ""
 
@@ -7177,7 +7439,8 @@ class Crawl(Update):
             return Visit(None)
         headers = response.headers
         stamp = present({"If-None-Match": headers.get("etag"), "If-Modified-Since": headers.get("last-modified")})
-        path = unquote(response.url.removeprefix(self.folder or response.url.rpartition("/")[0]))
+        landed = self.network.config.mask(response.url)
+        path = unquote(landed.removeprefix(self.folder or landed.rpartition("/")[0]))
         entry, document = self.entry(response, path, json.dumps(stamp) if stamp else "", job)
         base = document.base(entry.page.url)
         links: dict[bool, list[str]] = {True: [], False: []}
@@ -7232,10 +7495,14 @@ class Crawl(Update):
         marks = visit.marks if self.heeds_marks else ()
         if page.obstacle:
             self.skip(url, OBSTACLES[page.obstacle], FAILED)
-        elif "noindex" in marks or not page.content.strip():
-            self.skip(url, "It is marked noindex." if page.content.strip() else "It has no text.")
-        elif not self.skip_by_glob(url, entry.path) and is_view_of(page.url, self.keep(url, entry, visit.canonical)):
-            return ()  # the same page again, as with a session id, which would give each link anew
+        elif "noindex" in marks:
+            self.skip(url, "It is marked noindex.", GONE)
+        elif not page.content.strip():
+            self.skip(url, "It has no text.", GONE if entry.html else FAILED)
+        elif not self.skip_by_glob(url, entry.path, unquote(url)):
+            stored_as = self.keep(url, entry, visit.canonical)
+            if is_view_of(page.url, stored_as):
+                return ()  # the same page again, as with a session id, which would give each link anew
         if "nofollow" in marks or page.obstacle == "login":
             return ()
         unwanted = {link for link in entry.links if visit.marks and is_view_of(link, page.url)}
@@ -7277,7 +7544,9 @@ class Crawl(Update):
         self.folder = (
             start_folder(self.name, start.page.url, start.links) if start else known if "://" in known else self.name
         )
-        for url in [*(self.sitemap_links() if start else ()), *self.digests]:
+        listed = list(self.sitemap_links()) if start else []
+        self.listed = [url for url in listed if CHANGING_PATH.search(url) or SIGN_OUT.search(url)]
+        for url in listed + [url for url, source in self.sources.items() if source != OWN_PAGES]:
             self.consider(url)
 
     def consider(self, link: str) -> None:
@@ -7287,7 +7556,7 @@ class Crawl(Update):
                 return
             if reason := self.objection(url):
                 self.skip(url, reason)
-            elif not self.skip_by_glob(url, unquote(url), is_page=False):
+            elif not self.skip_by_glob(url, unquote(url.removeprefix(self.folder)), unquote(url), is_page=False):
                 self.outcomes[url] = WAITING_URL
                 self.waiting.append(url)
 
@@ -7331,6 +7600,9 @@ def start_folder(asked: str, landed: str, links: Sequence[str]) -> str:
     return landed + "/" if any(link.startswith(landed + "/") for link in links) else urljoin(landed, ".")
 
 
+StrPath = Union[str, "os.PathLike[str]"]
+
+
 def source_name(source: object) -> str:
     text = str(source)
     if text.lower().startswith(("http://", "https://", "file:")):
@@ -7338,64 +7610,66 @@ def source_name(source: object) -> str:
     return text if text == OWN_PAGES else file_url(os.path.abspath(os.path.expanduser(text)))
 
 
+def read_options(given: Json) -> Json:
+    """A source's options as they were typed. Those not given stay as they are remembered."""
+    options: Json = {}
+    for name, value in given.items():
+        if name not in SourceOptions._fields:
+            raise WebSearchError("invalid", f"A source has no option {name}, only {', '.join(SourceOptions._fields)}.")
+        if name == "address" and value is not None:
+            options[name] = value and clean_url(value, ("http", "https", "file")).rstrip("/")
+        elif value is not None:
+            globs = ",".join([value] if isinstance(value, str) else value).split(",")
+            options[name] = list(filter(None, map(unquoted, globs)))
+    return options
+
+
 class Index:
     """An index file to fill and keep up. To search it, name it in a Client's Config."""
 
-    def __init__(self, path: str | os.PathLike[str], config: Config | None = None, progress: Progress = len) -> None:  # type: ignore[assignment]
+    def __init__(self, path: StrPath, config: Config | None = None, progress: Progress = lambda message: None) -> None:
         self.path = read_text_setting("index", os.fspath(path))
         self.network = Network(config or Config())
         self.progress = progress
 
-    def add(self, *sources: str | os.PathLike[str], accept_removals: bool = False, **options: Any) -> str:
+    def add(self, *sources: StrPath, accept_removals: bool = False, **given: Any) -> str:
         """Add or update folders and sites, or with none named, update them all. Gives a report.
 
         The options are `include`, `exclude` and `address`. Each is remembered until it is given again. If a source
         fails, the others are stored all the same, and the report is raised.
         """
-        options = {
-            name: [value] if isinstance(value, str) and name != "address" else value
-            for name, value in options.items()
-            if value is not None
-        }
-        if options.get("address") and (len(sources) != 1 or not os.path.exists(sources[0])):
-            raise WebSearchError("invalid", "--as gives one folder its address. Name that one folder with it.")
-        options |= (
-            {"address": clean_url(options["address"], ("http", "https", "file"))} if options.get("address") else {}
-        )
         config = self.network.config
-        reports = []
+        options = read_options(given)
+        names = list(map(self.checked_name, sources))
+        if options.get("address") and (len(names) != 1 or not names[0].startswith("file:")):
+            raise WebSearchError("invalid", "--as gives one folder its address. Name that one folder with it.")
         with updating(self.path) as draft:
-            known = dict(draft.db.execute("SELECT name, options FROM sources"))
-            for name in list(map(source_name, sources)) or [name for name in known if name != OWN_PAGES]:
-                if name.startswith("file:") and name not in known and not os.path.exists(path_of(name)):
-                    raise WebSearchError(
-                        "invalid", f"There is no folder {path_of(name)}. For a site, start with https://."
-                    )
-                if config.mask(name) != name:
-                    raise WebSearchError(
-                        "invalid", "The source's URL holds a secret, which would be stored. Leave it out."
-                    )
-                self.progress(f"Reading {name}")
-                chosen = SourceOptions(**json.loads(known.get(name, "{}")) | options)
-                chosen = chosen._replace(
-                    include=list(filter(None, chosen.include)), exclude=list(filter(None, chosen.exclude))
-                )
-                update = (FolderUpdate if name.startswith("file:") else Crawl)(
-                    draft, name, chosen, self.network, self.progress
-                )
+            known = {name: json.loads(text) for name, text in draft.db.execute("SELECT name, options FROM sources")}
+            for name in known.keys() - set(names) if options.get("address") else ():
+                if known[name].get("address") == options["address"]:
+                    raise WebSearchError("invalid", f"{name} has that address already. Remove it, or give another.")
+            reports = []
+            for name in names or [name for name in known if name != OWN_PAGES]:
+                chosen = SourceOptions(**known.get(name, {}) | options)
+                self.progress(f"Reading {name}{chosen.described()}")
+                kind = FolderUpdate if name.startswith("file:") else Crawl
+                update = kind(draft, name, chosen, self.network, self.progress)
                 update.read()
                 reports.append(update.finish(accept_removals, config.verbose))
-            if not known and not sources:
+            if not known and not names:
                 raise WebSearchError("invalid", f"{self.path} has no sources yet. Name a folder or a site.")
-        lines = [text for text, _ in reports] + ["Nothing was stored, so the index is as it was."] * (
-            not draft.is_wanted
-        )
-        if draft.is_wanted and draft.mode != draft.status.st_mode & 0o777:
-            lines.append(f"The index has mode {draft.mode:o}, since not everyone may read what it holds.")
-        report = config.mask(well_formed("\n".join(lines)))
+        report = config.mask(well_formed("\n".join([*(text for text, _ in reports), *draft.remarks()])))
         if not all(is_good for _, is_good in reports):
             raise WebSearchError("unreadable", report)
         return report
+
+    def checked_name(self, source: StrPath) -> str:
+        name = source_name(source)
+        if name.startswith("file:") and not os.path.exists(path_of(name)):
+            raise WebSearchError("invalid", f"There is no folder {source}. For a site, start with https:// or http://.")
+        if self.network.config.mask(name) != name:
+            raise WebSearchError("invalid", "The source's URL holds a secret, which would be stored. Leave it out.")
+        return name
 
     def add_page(self, url: str, title: str, text: str) -> None:
         self.add_pages([(url, title, text)])
@@ -7418,10 +7692,12 @@ class Index:
         with index_file(self.path).reading(Deadline()) as db:
             return [SourceSummary(*row[:4], SourceOptions(**json.loads(row[4]))) for row in db.execute(sql)]  # type: ignore[call-arg]
 
-    def remove(self, source: str | os.PathLike[str]) -> int:
+    def remove(self, source: StrPath) -> int:
         """Drop a source, or one page of your own by its URL. Gives the number of pages removed."""
         name = source_name(source)
         with updating(self.path) as draft:
+            sources = draft.db.execute("SELECT name, options FROM sources").fetchall()
+            name = next((known for known, text in sources if json.loads(text).get("address") == name.rstrip("/")), name)
             count = draft.remove("source = ? OR (source = ? AND url = ?)", name, OWN_PAGES, name)
             draft.db.execute("DELETE FROM unreadable WHERE source = ?", [name])
             if not draft.db.execute("DELETE FROM sources WHERE name = ?", [name]).rowcount and not count:
@@ -7757,7 +8033,8 @@ def hit_head(number: int, hit: SearchResult) -> str:
         "Score": hit.score and f"{hit.score:.2f}",
         "Section": hit.section,
         "Read on": hit.read_on and call_text("web_fetch", hit.read_on),
-        "Same text at": " ".join(hit.copies[:3]) + f" and {len(hit.copies) - 3} more" * (len(hit.copies) > 3),
+        "Nearly the same text at": " ".join(hit.copies[:3])
+        + f" and {len(hit.copies) - 3} more" * (len(hit.copies) > 3),
         "Note": hit.note,
     }
     lines = [f"   {name}: {value}" for name, value in present(facts).items()]
@@ -8916,14 +9193,15 @@ def parse_command_line(argv: Sequence[str]) -> Json:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name not in argv:  # its arguments would delay the start
+            continue
         if name in COMMAND_TOOLS:
             add_arguments(command, TOOLS[COMMAND_TOOLS[name]])
         elif name == "index":
             add_index_arguments(command)
         else:
             command.add_argument("url", nargs="?", help="a page to try as well")
-        if name in argv:  # this takes a millisecond each time
-            add_settings(command, "after ")
+        add_settings(command, "after ")
     return vars(parser.parse_args([" " + word if word.startswith("-site:") else word for word in argv]))  # no flag
 
 
@@ -8954,8 +9232,8 @@ def as_json(made: Results | Page, options: Json) -> object:
 
 def describe_source(source: SourceSummary) -> str:
     name = path_of(source.name) if source.name.startswith("file:") else source.name
-    options = "".join(f", {key} {value}" for key, value in present(source.options._asdict()).items())
-    return f"{name}: {source.pages:,} pages, {source.size:,} characters, updated {source.updated}{options}"
+    facts = f"{source.pages:,} pages, {source.size:,} characters, updated {source.updated}"
+    return f"{name}: {facts}{source.options.described()}"
 
 
 def run_index(config: Config, options: Json) -> str:
@@ -9002,6 +9280,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os._exit(1)
     except KeyboardInterrupt:
+        if options["command"] == "index":
+            log("Interrupted. The index is as it was; run the same command to go on with a crawl.")
         return 130
     finally:
         log.flush()

@@ -32,7 +32,8 @@ def best_of_three(convert):
     return min(runs)
 
 path = sys.argv[1]
-print(json.dumps([best_of_three(lambda: converter.convert(path).markdown), best_of_three(lambda: anydoc.to_markdown(path))]))
+ways = [lambda: converter.convert(path).markdown, lambda: anydoc.to_markdown(path)]
+print(json.dumps(list(map(best_of_three, ways))))
 """
 
 
