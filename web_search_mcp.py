@@ -51,6 +51,7 @@ MIT licence. html2text, which you install yourself, is GPL-3.0-or-later.
 from __future__ import annotations
 
 import codecs
+import gc
 import importlib
 import io
 import json
@@ -1727,7 +1728,7 @@ STYLE_NOISE = pattern(r"(?s)\s+|/\*.*?(?:\*/|$)|!\s*important")
 
 
 def unescape_closed(text: str) -> str:
-    return CLOSED_REFERENCE.sub(lambda found: unescape(found[0]), text) if "&" in text else text
+    return CLOSED_REFERENCE.sub(lambda found: unescape(found[0]), text)
 
 
 class Node:
@@ -1747,7 +1748,8 @@ class Node:
         if self.parsed is None:
             found = reversed(ATTRIBUTE.findall(self.source))  # the first of two alike counts
             self.parsed = {key.lower(): double or single or bare for key, double, single, bare in found}
-        return unescape_closed(self.parsed.get(name, default))
+        value = self.parsed.get(name, default)
+        return unescape_closed(value) if "&" in value else value
 
     def has(self, name: str) -> bool:
         return self.get(name, "\0") != "\0"
@@ -1805,6 +1807,7 @@ class Document:
         self.day = day
         self.html = ""  # its source, if it is a web page; only those have clutter to drop
         self.found: dict[str, list[Node]] = defaultdict(list)  # elements that are wanted again, by tag or trait
+        self.is_scripted = False
         self.menus: list[str] = []  # the markup of menus and footers that were passed over
         self.dropped: list[str] = []  # the texts that are not main content
 
@@ -1838,6 +1841,7 @@ class Document:
 IDEOGRAPH = r"[\u3001-\u30ff\u3400-\u9fff\uff01-\uff60]"  # with kana and full-width punctuation
 WRAP_IN_IDEOGRAPHS = pattern(rf"\n(?<={IDEOGRAPH}\n)[ \t]*(?={IDEOGRAPH})")  # there, a line end is no space
 IDLE_GAP = pattern(r"\x01(?:(?<=[(\[“„‘$€£¥]\x01)\x01*|\x01*(?=[,;:!?)\]”’%]|\.(?![^\W\d])))")
+UNSEEN_IN_TEXT = pattern(INVISIBLE.pattern.replace(r"\x00-", r"\x04-"))  # the first four are our own marks
 BLANK_LINES = pattern(r"\n{3,}")
 # Highlighters and themes name the parts of a listing that are not code.
 GUTTER = pattern(r"(?i)gutter|line-?n(?:o|um)|\blnt?\b|blob-num|select-none|user-select: ?none|unselectable")
@@ -1879,7 +1883,11 @@ def is_permalink(node: Node, text: str) -> bool:
 def fold_space(text: str) -> str:
     if GAP in text:
         text = IDLE_GAP.sub("", text).replace(GAP, " ")
-    text = " ".join((text if text.isascii() else WRAP_IN_IDEOGRAPHS.sub("", text)).split())
+    if not text.isascii():
+        text = WRAP_IN_IDEOGRAPHS.sub("", text)
+    text = " ".join(text.split())
+    if not (text.isascii() and text.isprintable()):
+        text = UNSEEN_IN_TEXT.sub("", text)
     if BREAK in text:
         text = BLANK_LINES.sub("\n\n", "\n".join([line.strip() for line in text.split(BREAK)]))
     return text.strip()
@@ -1926,7 +1934,7 @@ def gather_code(node: Node, pieces: list[str]) -> None:
 def code_text(node: Node) -> str:
     pieces: list[str] = []
     gather_code(node, pieces)
-    return "".join(pieces).replace("\xa0", " ").lstrip("\n").rstrip()
+    return visible("".join(pieces)).replace("\xa0", " ").lstrip("\n").rstrip()
 
 
 # ======================================================================================================================
@@ -1958,7 +1966,7 @@ MATHML_ROWS = {  # what stands before, between and after any number of children
     **dict.fromkeys(word_set("math script semantics mrow mi mn mo ms mtd mstyle mpadded merror"), ("", "", "")),
 }
 NO_BAR = pattern(r"0*\.?0*[a-z%]{0,2}")
-TEX_ATTRIBUTE = pattern(r"data-(?:math|formula|(?:la)?tex|equation)(?=\s*=)")
+TEX_ATTRIBUTES = ("data-math", "data-formula", "data-tex", "data-latex", "data-equation")
 STACKED = pattern(r"vlist|frac|sup|sub|sqrt|table|clip")  # in a drawn formula, the order of the text misleads
 
 
@@ -2006,9 +2014,8 @@ def spell_math(node: Node, parent: Node) -> None:
 
 def spell_drawn_formula(node: Node, parent: Node) -> None:
     """Its TeX, from an attribute, from inside it or from beside it; else its text, if that is one line; else a mark."""
-    named = TEX_ATTRIBUTE.search(node.source)
     beside = element("span", parent.children[-2:-1] if "katex-html" in node.source else ())
-    if source := (named and node.get(named[0])) or node.get("alt"):
+    if source := next(filter(None, map(node.get, (*TEX_ATTRIBUTES, "alt"))), ""):
         become_formula(node, source)
     elif inner := node.find(VERBATIM):
         node.children = [inner]
@@ -2097,7 +2104,10 @@ def spell_options(node: Node, parent: Node) -> None:
 
 def spell_drawing(node: Node, parent: Node) -> None:
     """The words in a drawing are kept. An icon becomes a picture that only an otherwise empty cell will show."""
-    parts = list(node.descendants()) if node.children else []
+    if not node.children and parent.tag not in ("p", "figure"):
+        node.tag = "icon"
+        return
+    parts = list(node.descendants())
     words = " ".join([part.text() for part in parts if part.tag in ("text", "foreignobject")]).strip()
     title = "".join([part.text() for part in parts if part.tag == "title"][:1])
     before = parent.children[-2] if len(parent.children) > 1 else ""
@@ -2259,13 +2269,7 @@ CLASS_TRAITS = {  # names that mean the same in every style sheet that has them
 }
 ROLE_TRAITS = {**dict.fromkeys(ARIA_TAGS, "role"), "tab": "tab", "tabpanel": "tabpanel", "math": "formula"}
 
-# A quick look at a start tag's text tells whether its attributes are worth parsing.
-WORTH_A_LOOK = pattern(  # each choice starts with a plain letter, which lets the search skip ahead
-    r"hidden|d-none|style=|style |sr-only|screen-reader|tex\b|math|formula|equation|tab(?!index)|role|cfemail|aria-[ce]"
-    r"""|target=.#|flex(?![\w:-])|block(?![\w:-])|code(?![\w:-])|mono|whitespace-pre"""
-    r"""|grid(?![\w:-])|through|fragment|cm-content|view-lines"""
-)
-OPENER = pattern("aria-controls|aria-expanded|-target=|popovertarget")
+OPENERS = ("aria-controls", "data-target", "data-bs-target", "popovertarget", "aria-expanded")
 INVISIBLE_STYLE = pattern(r";display:none;|;visibility:(?:hidden|collapse);|;(?:left|top|text-indent):-(?:\d{4}|999)")
 NO_EXTENT = pattern(r";(?:max-)?(?:height|width):[01](?:px)?;")
 NO_OPACITY = pattern(r";opacity:0(?:\.0+)?%?;")
@@ -2279,6 +2283,8 @@ REVEALED = pattern(
 OPENS_BESIDE = pattern(
     r"(?i)(?:foot|side|end|margin)-?note|tooltip|popover|popup|modal|dialog|dropdown|submenu|read-?more"
 )
+# Attributes are worth parsing only if their text has one of these words, which few have.
+TELLING_WORDS = SWITCHED_OFF.union(map(str.lower, CLASS_TRAITS), OPENERS, TEX_ATTRIBUTES, ("style", "role", "for"))
 
 
 def hides(style: str, source: str) -> bool:
@@ -2299,16 +2305,19 @@ def is_hidden(node: Node) -> bool:
 
 def traits_of(node: Node) -> tuple[str, ...]:
     """What an element's attributes make of it, whatever its tag."""
-    if not WORTH_A_LOOK.search(node.source.lower()):
+    words = TELLING_WORDS.intersection(
+        node.source.lower().replace('"', " ").replace("'", " ").replace("=", " ").split()
+    )
+    if not words:
         return ()
     traits = [ROLE_TRAITS.get(node.get("role")), *map(CLASS_TRAITS.get, node.get("class").split())]
     if style := node.style():
         traits += [trait for trait, rule in STYLE_TRAITS.items() if rule.search(style)]
     traits += [
-        "formula" if TEX_ATTRIBUTE.search(node.source) else None,
+        "formula" if not words.isdisjoint(TEX_ATTRIBUTES) else None,
         "tab" if "tab" in node.get("for") else None,
-        "opener" if OPENER.search(node.source) else None,
-        "hidden" if is_hidden(node) else None,
+        "opener" if not words.isdisjoint(OPENERS) else None,
+        "hidden" if ("style" in words or words & SWITCHED_OFF) and is_hidden(node) else None,
     ]
     return tuple(dict.fromkeys(filter(None, traits)))
 
@@ -2321,11 +2330,11 @@ def traits_of(node: Node) -> tuple[str, ...]:
 # half the time of HTMLParser.feed, and in linear time on any input; a test holds the two to the same tree.
 
 VOID_TAGS = word_set("br embed frame hr img input source")
-IGNORED_TAGS = word_set("head body col param track wbr")
 RAW_TAGS = word_set("script style title textarea iframe noembed noframes xmp")  # what they hold is not markup
 EMBEDS = ("iframe", "frame", "embed", "object", "video", "audio")
 UNSEEN_TAGS = RAW_TAGS | word_set("template select datalist canvas rp")
 STATEMENTS = word_set("area base html link meta")  # they show nothing, but say something of the page
+IGNORED_TAGS = STATEMENTS | word_set("head body col param track wbr")
 WANTED_AGAIN = STATEMENTS.union(EMBEDS, ["a", "input", "script", "time", "title"])
 SPECIAL_TAGS = UNSEEN_TAGS | TAG_TRAITS.keys()
 SKIMMED_TAGS = ("nav", "footer")  # a third of a typical page, and no part of its main content
@@ -2373,9 +2382,7 @@ class TreeBuilder(HTMLParser):
     handle_startendtag = handle_starttag
 
     def handle_data(self, data: str) -> None:
-        self.open[-1].children.append(
-            data if data.isspace() or data.isprintable() and data.isascii() else visible(data)
-        )
+        self.open[-1].children.append(data)
 
     def handle_endtag(self, tag: str) -> None:
         if self.open[-1].tag == tag and tag != "body":
@@ -2388,32 +2395,30 @@ class TreeBuilder(HTMLParser):
             self.start_element("br", "")
 
     def start_element(self, tag: str, source: str) -> None:
-        if tag in IGNORED_TAGS:
-            return
-        self.count += 1
-        if self.count > MAX_ELEMENTS:
-            self.deadline.check_size(self.count)
-        for ended, limits in IMPLIED_ENDS.get(tag, ()):
-            if (place := self.innermost.get(ended)) and place > self.nearest(limits):
-                self.close_to(place)
         node = Node(tag, source)
         if tag in WANTED_AGAIN:
             self.document.found[tag].append(node)
-            if tag in STATEMENTS:
-                return
+        if tag in IGNORED_TAGS:
+            return
+        self.count += 1
+        opened = self.open
+        innermost = self.innermost
+        for ended, limits in IMPLIED_ENDS.get(tag, ()):
+            if (place := innermost.get(ended)) and place > self.nearest(limits):
+                self.close_to(place)
         if (traits := self.known.get(source)) is None:
             traits = self.known[source] = traits_of(node)
         is_shown = not (traits or tag in SPECIAL_TAGS) or self.judge(node, traits)
-        depth = len(self.open)
+        depth = len(opened)
         if is_shown and depth > MAX_DEPTH:
             node.traits = ()
-            node.children = self.open[-1].children
+            node.children = opened[-1].children
             node.children.append(Node("br") if node.is_block or tag == "br" else "")
         elif is_shown:
-            self.open[-1].children.append(node)
-        self.outer.append(self.innermost.get(tag, 0))
-        self.innermost[tag] = depth
-        self.open.append(node)
+            opened[-1].children.append(node)
+        self.outer.append(innermost.get(tag, 0))
+        innermost[tag] = depth
+        opened.append(node)
         if tag in VOID_TAGS or (source[-1:] == "/" and self.closes_itself(node, is_shown)):
             self.end_element()
 
@@ -2433,9 +2438,8 @@ class TreeBuilder(HTMLParser):
 
     def spell(self, node: Node, parent: Node) -> None:
         for trait in node.traits:
-            self.deadline.check()
-            is_in_listing = trait in ("code", "lines") and self.innermost.get("pre")
-            if trait in SPELLINGS and not is_in_listing:
+            if trait in SPELLINGS and not (trait in ("code", "lines") and self.innermost.get("pre")):
+                self.deadline.check()
                 SPELLINGS[trait](node, parent)
 
     def nearest(self, tags: Iterable[str]) -> int:
@@ -2474,7 +2478,7 @@ class TreeBuilder(HTMLParser):
         return is_label or node.tag in ("xmp", "iframe") or node.has("shadowrootmode")
 
     def note_opener(self, node: Node) -> None:
-        names = [node.get(name) for name in ("aria-controls", "data-target", "data-bs-target", "popovertarget")]
+        names = list(map(node.get, OPENERS[:-1]))
         self.controlled.update(" ".join(names if self.full_page else names[:1]).replace("#", "").split())
         if node.get("aria-expanded") == "false" and not names[0]:
             self.panel_due = self.count + ACCORDION_REACH
@@ -2542,9 +2546,10 @@ def lift_curtain(document: Document) -> None:
 # follows the name is optional, so the pattern cannot fail and backtrack.
 ATTRIBUTES = r"""[^>=]*(?:=\s*(?:"[^"]*"|'[^']*')?[^>=]*){0,1000}"""
 TOKEN = pattern(
-    rf"(?s)(?:<(/?)([a-zA-Z][^\s/>]*)({ATTRIBUTES})>?|<!(?=--).*?(?:--!?>|\Z)|<[!?/][^>]*>?|(?=.))"
-    r"((?:<(?![a-zA-Z/!?]))?[^<]*)(</\2>)?"
+    rf"(?s)(?:<(/?)([a-zA-Z][^\s/>]*)({ATTRIBUTES})>?|<!(?=--).*?(?:--!?>|\Z)|<[!?/][^>]*>?|(<)|(?=.))"
+    r"([^<]*)(</\2>)?"
 )
+END_TAGS = {tag: pattern(rf"</(?i:{tag})(?=[\s/>])[^>]*>?") for tag in TAKEN_WHOLE}
 ENDLESS_NUMBER = pattern(r"&#[0-9]{12,}")  # int() refuses very long ones
 MAY_BE_CONTENT = pattern(r"<(?i:nav|footer|h1|main|article)\b")
 WORDS_IN_DRAWING = pattern(r"<(?i:text|title|foreignobject|svg)\b")
@@ -2558,19 +2563,21 @@ def tokenize(html: str, builder: TreeBuilder, skim: bool) -> None:
         if not (found := match(html, position)):
             break
         if not count % 4096:
-            builder.deadline.check_size(count, 3 * MAX_ELEMENTS)  # comments and stray end tags cost time too
-        slash, tag, source, text, closer = found.groups()
+            builder.deadline.check_size(max(builder.count, count // 3))  # comments and stray end tags cost time too
+        slash, tag, source, bare, text, closer = found.groups()
         position = found.end()
         if slash:
             builder.handle_endtag(tag.lower())
         elif tag and (tag := tag.lower()) in TAKEN_WHOLE:
-            start = found.start(4)
+            start = found.start(5)
             if tag not in ends or ((end := ends[tag]) and end.start() < start):
-                ends[tag] = re.compile(rf"</(?i:{tag})(?=[\s/>])[^>]*>?").search(html, start)
+                ends[tag] = END_TAGS[tag].search(html, start)
             position = take_whole(html, builder, Node(tag, source), start, ends[tag], skim)
             continue
         elif tag:
             builder.start_element(tag, source)
+        elif bare:
+            builder.handle_data(bare)
         if text:
             builder.handle_data(unescape(text) if "&" in text else text)
         if closer:
@@ -2584,6 +2591,10 @@ def take_whole(html: str, builder: TreeBuilder, node: Node, start: int, end: re.
         builder.document.menus.append(html[start : end.start()])
         builder.start_element("hr", "")
         return end.end()
+    is_plain_script = tag == "script" and "json" not in node.source and "math/tex" not in node.source
+    if end and node.source[-1:] != "/" and (tag == "style" or (is_plain_script and builder.document.is_scripted)):
+        return end.end()
+    builder.document.is_scripted |= is_plain_script
     builder.start_element(tag, node.source)
     stop = end.start() if end else len(html)
     is_closed = not builder.innermost.get(tag)
@@ -2595,7 +2606,7 @@ def take_whole(html: str, builder: TreeBuilder, node: Node, start: int, end: re.
             return start
     elif tag in ("title", "textarea"):
         builder.handle_data(unescape(html[start:stop]))
-    elif tag == "xmp" or (tag == "script" and ("json" in node.source or "math/tex" in node.source)):
+    elif tag == "xmp" or (tag == "script" and not is_plain_script):
         builder.handle_data(html[start:stop])
     builder.handle_endtag(tag)
     return end.end() if end else stop
@@ -2614,6 +2625,8 @@ def parse_html(html: str, url: str, deadline: Deadline, full_page: bool = True) 
     builder = TreeBuilder(deadline, full_page)
     builder.document.html = html
     html = ENDLESS_NUMBER.sub("&#xfffd", html)
+    for mark in "\0\1\2\3":  # they show nothing, and are our own marks from here on
+        html = html.replace(mark, "")
     tokenize(html.replace("\r\n", "\n").replace("\r", "\n") if "\r" in html else html, builder, skim=not full_page)
     return builder.finish(url)
 
@@ -2829,7 +2842,7 @@ class Layout:
     def add_run(self, items: list[Item], box: Box) -> Block:
         pieces: list[str] = []
         linked = gather(items, pieces)
-        text = fold_space("".join(pieces))
+        text = fold_space("".join(pieces)) if pieces else ""
         return self.add(Block(box, items, text, len(text) if box.link or linked > len(text) else linked))
 
     def add(self, block: Block) -> Block:
@@ -2902,29 +2915,29 @@ PROSE_FROM = 40  # what a block has beyond this many characters counts as prose
 # Each feature's weight on a page with next to no prose, and on one with much; other pages lie between. A block is
 # kept if its features add up to more than 0. Fitted by .ci/fit.py on WCXB (Murrough Foley, 2026, CC-BY-4.0).
 WEIGHTS = """
-after_lead           -0.30 -0.79      group_length          0.06  0.12      near_end             -0.15 -0.53
-any                  -0.66 -0.49      group_links          -0.28 -0.29      near_headline         0.81  0.59
-before_headline      -0.77 -0.33      group_of_one         -0.16 -0.58      no_headline           0.69  1.16
-beside_lead           0.02  0.05      group_on_topic        0.73  0.29      not_in_stated_body   -0.35 -0.33
-body                  0.57  0.23      group_repeats        -1.43 -1.05      outside_article      -0.57 -0.95
-box_density          -0.04  0.45      group_stops           0.20  0.27      outside_articleBody  -0.33 -0.39
-box_links            -0.44 -0.68      group_text            1.75  0.90      outside_main         -1.68 -0.96
-byline               -0.01 -0.52      header               -0.39 -0.14      page_lead            -0.26 -0.38
-callout               0.09  0.15      hidden               -0.50 -0.50      page_prose           -0.63 -0.18
-caption              -1.26 -1.35      in_core               0.55  0.70      product               0.06 -0.37
-comment              -0.73 -1.23      in_stated_body        0.04  0.10      promo                -0.50 -0.50
-consent              -0.79 -0.81      in_wide_core         -0.20  0.54      prose_nearby         -0.42  0.13
-details               0.08  0.53      is_code               0.28  0.36      quote                 0.56  0.39
-dialog               -1.46 -1.09      is_heading            0.72  0.17      related              -0.68 -0.62
-ends_in_colon         0.31  0.32      is_item              -0.99 -0.02      repeat_long          -2.10 -2.53
-ends_in_dots         -1.03 -0.92      is_other             -0.70 -0.76      repeat_short         -0.73 -0.70
-ends_in_stop          0.19  0.15      is_paragraph          0.07 -0.54      review               -0.59 -0.50
-ends_open            -0.13 -0.05      is_table             -0.04  0.31      set_aside            -0.81 -0.66
-figure               -0.60 -0.83      legal                -0.30 -0.36      sidebar              -0.50 -0.50
-footer               -1.50 -1.36      length               -0.07 -0.08      slider               -0.84 -0.50
-form                 -0.53 -0.77      links                -0.35 -0.36      thread               -0.61 -0.72
-group_count           1.08  0.29      listing               1.51  0.22      with_headline         0.83  0.65
-group_leads           0.18  0.08      menu                 -0.50 -0.50
+after_lead           -0.29 -0.79      group_length          0.05  0.12      near_end             -0.15 -0.52
+any                  -0.66 -0.50      group_links          -0.28 -0.29      near_headline         0.83  0.61
+before_headline      -0.76 -0.33      group_of_one         -0.16 -0.59      no_headline           0.69  1.15
+beside_lead           0.01  0.06      group_on_topic        0.73  0.29      not_in_stated_body   -0.36 -0.34
+body                  0.57  0.24      group_repeats        -1.44 -1.04      outside_article      -0.56 -0.94
+box_density          -0.03  0.44      group_stops           0.20  0.27      outside_articleBody  -0.37 -0.41
+box_links            -0.45 -0.70      group_text            1.77  0.90      outside_main         -1.69 -0.95
+byline               -0.00 -0.52      header               -0.38 -0.15      page_lead            -0.27 -0.38
+callout               0.09  0.17      hidden               -0.50 -0.50      page_prose           -0.63 -0.18
+caption              -1.25 -1.36      in_core               0.53  0.71      product               0.06 -0.37
+comment              -0.76 -1.24      in_stated_body        0.05  0.10      promo                -0.50 -0.50
+consent              -0.80 -0.82      in_wide_core         -0.19  0.54      prose_nearby         -0.43  0.13
+details               0.10  0.52      is_code               0.29  0.36      quote                 0.57  0.41
+dialog               -1.45 -1.08      is_heading            0.73  0.17      related              -0.67 -0.62
+ends_in_colon         0.31  0.32      is_item              -0.99 -0.02      repeat_long          -2.11 -2.54
+ends_in_dots         -1.02 -0.92      is_other             -0.70 -0.76      repeat_short         -0.74 -0.71
+ends_in_stop          0.19  0.15      is_paragraph          0.07 -0.54      review               -0.61 -0.50
+ends_open            -0.14 -0.05      is_table             -0.06  0.30      set_aside            -0.82 -0.68
+figure               -0.65 -0.86      legal                -0.31 -0.37      sidebar              -0.50 -0.50
+footer               -1.48 -1.36      length               -0.06 -0.08      slider               -0.83 -0.50
+form                 -0.54 -0.77      links                -0.35 -0.36      thread               -0.61 -0.73
+group_count           1.09  0.28      listing               1.50  0.22      with_headline         0.82  0.66
+group_leads           0.19  0.09      menu                 -0.50 -0.50
 """
 Features = dict[str, float]
 
@@ -3423,16 +3436,20 @@ def code_language(box: Box) -> str:
 class Marker:
     """Has html2text write the marks for one element. All that we use of its internals is here, and is checked."""
 
+    is_checked = False
+
     def __init__(self) -> None:
         self.converter = imported("html2text").HTML2Text(bodywidth=0)
         self.converter.emphasis_mark = "*"  # unlike _, it works inside a word
+        if not Marker.is_checked:
+            self.check()
+
+    def check(self) -> None:
         with suppress(AttributeError, TypeError):
-            if (
-                self.mark("h2", self.mark("a", self.mark("b", "x") + self.mark("i", "y"), href="u"))
-                == "## [**x***y*](u)"
-            ):
-                return
-        raise WebSearchError("setup", "This html2text is not one that we know. Install html2text 2025.4.15.")
+            inner = self.mark("b", "x") + self.mark("i", "y")
+            Marker.is_checked = self.mark("h2", self.mark("a", inner, href="u")) == "## [**x***y*](u)"
+        if not Marker.is_checked:
+            raise WebSearchError("setup", "This html2text is not one that we know. Install html2text 2025.4.15.")
 
     def mark(self, tag: str, text: str, **attributes: str) -> str:
         converter = self.converter
@@ -3445,13 +3462,8 @@ class Marker:
         return str(converter.finish()).strip()
 
 
-class Run(NamedTuple):
-    """A stretch of inline content. `text` is Markdown already, unless it `is_plain`."""
-
-    link: str
-    emphasis: str
-    is_plain: bool
-    text: str
+# A stretch of inline content: its link, its emphasis, whether its text is plain or Markdown already, and the text.
+Run = tuple[str, str, bool, str]
 
 
 ESCAPE = "\2"  # stands for a backslash until the whole block shows whether it is needed
@@ -3460,6 +3472,7 @@ HARD_SPACE = "\3"  # one in code, which must survive folding
 MARK_LIKE = pattern(
     r"(?=[\\*`_<&(])(?=\\(?![^\W_]| \w)|(?<! )\*|\*(?! )|`|(?<![^\W_])_|_(?![^\W_])|<[^\s=]|<$|&#?\w+;|(?<=\])\()"
 )
+MAY_BE_MARK = pattern(r"[]\\*`_<&]")  # a quick look first
 LINE_LIKE_A_BLOCK = pattern(
     r"(?m)^(?:\d{1,9}(?=[.)](?: |$))|(?=#{1,6}(?: |$)|[-+*](?: |$)|>|~~~"  # a list, heading, quote or fence
     r"|[-=][-= ]*$|[_ ]{3,}$|[* ]{3,}$"  # a rule or an underline
@@ -3490,6 +3503,10 @@ def settle_escapes(text: str) -> str:
         for sign in idle:
             text = text.replace(ESCAPE + sign, sign)
     return text.replace(ESCAPE, "\\").replace(HARD_SPACE, " ")
+
+
+def escaped_text(text: str) -> str:
+    return settle_escapes(MARK_LIKE.sub(ESCAPE, text)) if MAY_BE_MARK.search(text) else text
 
 
 class MarkdownWriter(TextWriter):
@@ -3523,14 +3540,15 @@ class MarkdownWriter(TextWriter):
             self.last_card = card
         if tag == VERBATIM:
             return block.text
-        text = self.inline(block.items, link)
+        is_bare = len(block.items) == 1 and isinstance(block.items[0], str) and not link
+        text = escaped_text(block.text) if is_bare else self.inline(block.items, link)
         if tag in HEADINGS and block.text:
             return self.marker.mark(tag, CLOSING_HASHES.sub(r"\\", text.replace("\n", " ")))
         return LINE_LIKE_A_BLOCK.sub(r"\g<0>\\", text) if "\n" in text or not text[:1].isalpha() else text
 
     def inline(self, items: list[Item], link: str = "") -> str:
         if len(items) == 1 and isinstance(items[0], str) and not link:
-            return settle_escapes(MARK_LIKE.sub(ESCAPE, fold_space(items[0])))
+            return escaped_text(fold_space(items[0]))
         runs: list[Run] = []
         self.gather(items, link, "", runs)
         pieces = [""]
@@ -3547,15 +3565,16 @@ class MarkdownWriter(TextWriter):
         """Flatten inline content. Markdown cannot nest links, and nested emphasis says little, so the outer wins."""
         for item in items:
             if isinstance(item, str):
-                runs.append(Run(link, emphasis, True, item))
+                runs.append((link, emphasis, True, item))
                 continue
-            self.note_anchor(item)
+            if item.source:
+                self.note_anchor(item)
             if item.tag == "br":
-                runs.append(Run(link, "", True, BREAK))
+                runs.append((link, "", True, BREAK))
             elif item.tag in CODE_TAGS:
                 self.gather_code(item, link, emphasis, runs)
             elif item.tag in ("img", VERBATIM):
-                runs.append(Run(link, emphasis, False, self.image(item) if item.tag == "img" else item.text()))
+                runs.append((link, emphasis, False, self.image(item) if item.tag == "img" else item.text()))
             elif item.tag != "a" or not is_permalink(item, item.text().strip()):
                 edge = [Node("br")] if item.is_block else []
                 address = link or (self.address(item.get("href")) if item.tag == "a" else "")
@@ -3570,13 +3589,15 @@ class MarkdownWriter(TextWriter):
         for number, line in enumerate(filter(None, lines.split("\n"))):
             fence = backticks(line, 1)
             pad = " " if "`" in line else ""
-            touches = runs and runs[-1].text.endswith("`") and not runs[-1].is_plain
+            touches = runs and runs[-1][3].endswith("`") and not runs[-1][2]
             edge = BREAK if number or node.is_block else " " if text[:1].isspace() or touches else ""
-            runs += [Run(link, emphasis, True, edge), Run(link, emphasis, False, fence + pad + line + pad + fence)]
+            runs += [(link, emphasis, True, edge), (link, emphasis, False, fence + pad + line + pad + fence)]
         if node.is_block or text[-1:].isspace():
-            runs.append(Run(link, emphasis, True, BREAK if node.is_block else " "))
+            runs.append((link, emphasis, True, BREAK if node.is_block else " "))
 
     def emphasized(self, runs: list[Run], is_in_link: bool) -> str:
+        if not any(map(itemgetter(1), runs)):
+            return self.escaped(runs, is_in_link)
         groups = [(tag, self.escaped(group, is_in_link)) for tag, group in groupby(runs, itemgetter(1))]
         groups = [(tag, text) for tag, text in groups if text]
         pieces = [""]
@@ -3591,10 +3612,11 @@ class MarkdownWriter(TextWriter):
     @staticmethod
     def escaped(runs: Iterable[Run], is_in_link: bool) -> str:
         pieces = []
-        for is_plain, group in groupby((run for run in runs if run.text), itemgetter(2)):
-            text = "".join([run.text for run in group])
+        for is_plain, group in groupby(filter(itemgetter(3), runs), itemgetter(2)):
+            text = "".join(map(itemgetter(3), group))
             if is_plain:
-                text = MARK_LIKE.sub(ESCAPE, text if text.isascii() else WRAP_IN_IDEOGRAPHS.sub("", text))
+                text = text if text.isascii() else WRAP_IN_IDEOGRAPHS.sub("", text)
+                text = MARK_LIKE.sub(ESCAPE, text) if MAY_BE_MARK.search(text) else text
             if is_plain and is_in_link and not PAIRED_BRACKETS.fullmatch(text):
                 text = BRACKET.sub(ESCAPE + r"\g<0>", text)
             pieces.append(text)
@@ -4698,7 +4720,7 @@ def date_of(document: Document) -> str:
 def obstacle_in(document: Document, words: str) -> str:
     """What stands in place of the content, on a page that shows next to nothing: `words`."""
     html = document.html
-    scripted = any("json" not in node.source for node in document.found["script"])
+    scripted = document.is_scripted
     evidence = html if not words else " ".join([words, *(node.text() for node in document.found["title"])])
     if (scripted or document.found["input"]) and len(html) < 4 * CHUNK and CHALLENGE.search(evidence):
         return "challenge"
@@ -4775,15 +4797,18 @@ def write_page(document: Document, url: str, options: FetchOptions, deadline: De
     return sparse_page(page, document, words, deadline) if is_sparse else page
 
 
-def read_html(response: Response, options: FetchOptions, deadline: Deadline) -> Document:
-    html = text_of(response)
-    document = parse_html(html, response.url, deadline, options.full_page)
+def web_document(html: str, url: str, options: FetchOptions, deadline: Deadline) -> Document:
+    document = parse_html(html, url, deadline, options.full_page)
     if document.menus and not document.root.has_text():
-        document = parse_html(html, response.url, deadline)
+        document = parse_html(html, url, deadline)
     named = next((node.text() for node in document.found["title"] if node.text().strip()), "")
     document.title = one_line(named or document.meta("og:title"))
     document.day = date_of(document)
     return document
+
+
+def read_html(response: Response, options: FetchOptions, deadline: Deadline) -> Document:
+    return web_document(text_of(response), response.url, options, deadline)
 
 
 FENCE_OR_HEADING = pattern(r"(?m)^ {0,3}(?:(`{3,}|~{3,})|(#{1,6}) )([^\n]*)")
@@ -5174,26 +5199,28 @@ def checked_options(format: str, full_page: bool) -> FetchOptions:
 
 
 TEXT_SUFFIXES = word_set("txt csv tsv json yaml yml toml ini log xml rst py")  # unmarked bytes are else taken for HTML
-UTF8_HTML = {"content-type": "text/html; charset=utf-8"}
+
+
+def is_bare_html(response: Response, config: Config) -> bool:
+    media = media_type(response)
+    is_unmarked = media == "text/plain" and suffix_of(response.url) not in TEXT_SUFFIXES
+    return (media == "text/html" or is_unmarked) and not own_reader(response, config)
 
 
 def read_given(content: str | bytes, url: str, options: FetchOptions, config: Config) -> Page:
     if not isinstance(content, (str, bytes, bytearray)):
         raise WebSearchError("invalid", f"html must be str or bytes, not {type(content).__name__}.")
-    if isinstance(content, str):
-        response = Response(url, 200, UTF8_HTML, well_formed(content).encode())
-    else:
-        response = Response(url, 200, {}, bytes(content))
-    is_named = own_reader(response, config) or suffix_of(url) in TEXT_SUFFIXES or media_type(response) != "text/plain"
-    is_html = isinstance(content, str) or not is_named or media_type(response) == "text/html"
+    response = Response(url, 200, {}, b"" if isinstance(content, str) else bytes(content))
+    is_html = isinstance(content, str) or is_bare_html(response, config)
     if len(content) > (limit := MAX_DOWNLOAD if is_html else MAX_FILE):
         raise too_large(limit)
     job = Deadline()
     with job.held:
-        if is_html:
-            job.reserve(READERS["text/html"].memory * len(content))
-            return masked(write_page(read_html(response, options, job), url, options, job), config)
-        return read_response(response, options, config, job)[0]
+        if not is_html:
+            return read_response(response, options, config, job)[0]
+        job.reserve(READERS["text/html"].memory * len(content))
+        html = well_formed(content) if isinstance(content, str) else decode(response.body, "html")
+        return masked(write_page(web_document(html, url, options, job), url, options, job), config)
 
 
 # ======================================================================================================================
@@ -6776,10 +6803,10 @@ class IndexFile:
             page = load_page(db, found[0])[0]
             sql = "SELECT html FROM copies WHERE id = ?"
             packed = options != FetchOptions() and db.execute(sql, found[:1]).fetchone()[0]
-            html = zlib.decompress(packed) if packed else b""
+            html = zlib.decompress(packed).decode() if packed else ""
         if html:
             job.reserve(READERS["text/html"].memory * len(html))
-            page = write_page(read_html(Response(page.url, 200, UTF8_HTML, html), options, job), page.url, options, job)
+            page = write_page(web_document(html, page.url, options, job), page.url, options, job)
         live = "" if url.startswith("file:") else " fresh=true asks the site itself."
         return masked(page._replace(notes=(f"From the local index, copied on {found[1]}.{live}", *page.notes)), config)
 
@@ -9268,6 +9295,7 @@ def run_command(client: Client, options: Json) -> bool:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit codes: 0 for success, 1 for a failure, 2 for a mistake in the command or the settings."""
+    gc.set_threshold(20_000)  # a page is thousands of objects with no cycles; collecting every 700 wastes a tenth
     options = parse_command_line(sys.argv[1:] if argv is None else argv)
     try:
         with Client(config_from(options)) as client:

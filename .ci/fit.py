@@ -67,8 +67,7 @@ def rot13(text):
 
 
 def parse(sample):
-    response = product.Response(sample.url, 200, product.UTF8_HTML, sample.html.encode())
-    return product.read_html(response, product.FetchOptions(), product.Deadline())
+    return product.web_document(sample.html, sample.url, product.FetchOptions(), product.Deadline())
 
 
 def cut_short(layout, content, words):
