@@ -2127,7 +2127,7 @@ def test_no_word_of_a_site_or_a_provider_stands_outside_the_marks(serve, provide
         with pytest.raises(w.WebSearchError) as caught:
             attempt()
         texts.append(str(caught.value))
-    assert all("obey" in text.lower() and "obey" not in our_words(text).lower() for text in texts), texts
+    assert all("<page_" in text and "obey" not in our_words(text).lower() for text in texts), texts[3:]
 
 
 def test_a_part_of_another_version_says_so(serve):
@@ -3236,10 +3236,12 @@ def test_a_server_waits_for_its_index_and_tells_the_model_what_it_holds(folder, 
 def test_damage_anywhere_in_an_index_is_named_or_harmless(indexed):
     path, chance = Path(indexed.config.index[0]), random.Random(11)
     sound, url = path.read_bytes(), indexed.search("vpn")[0].url
+    text = indexed.fetch(url).content
     for at in chance.sample([at for at in range(100, len(sound)) if sound[at]], 150):
         path.write_bytes(sound[:at] + bytes(8) + sound[at + 8 :])
         try:
-            indexed.search("vpn token"), indexed.fetch(url, "text")
+            assert {hit.url for hit in indexed.search("vpn token")} <= {url} and indexed.fetch(url).content == text
+            assert indexed.fetch(url, "text").content.endswith("needs a token.")
         except w.WebSearchError as error:
             assert "damaged" in str(error) or error.kind == "refused"
 
@@ -3911,9 +3913,9 @@ def test_the_readme_recipe_for_kiwix(start, tmp_path):
 
 WIKI_PASSWORD = "test-only-pass-123"
 WIKI_PAGES = {
-    "start": "[[vpn]] [[fees]] [[absent]] welcome",
+    "start": "[[vpn]] [[history]] [[absent]] welcome",
     "vpn": "Connect the tunnel first.",
-    "fees": "A berth costs forty.",
+    "history": "A berth cost forty.",
 }
 
 

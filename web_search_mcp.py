@@ -4690,6 +4690,14 @@ def vendor_character(error: Any) -> tuple[str, int]:
     return "\ufffd", error.end
 
 
+def guessed_codec(body: bytes) -> Any:
+    """By whichever detector came with requests."""
+    with suppress(WebSearchError):
+        guess = imported("charset_normalizer").from_bytes(body, cp_isolation=LEGACY_CODECS.split()).best()
+        return guess and guess.encoding
+    return imported("requests").compat.chardet.detect(body)["encoding"]
+
+
 def decode(body: bytes, content_type: str) -> str:
     if not (codec := declared_codec(body, content_type)):
         text = body.decode("utf-8", "replace")
@@ -4697,8 +4705,7 @@ def decode(body: bytes, content_type: str) -> str:
             "\ufffd".encode()
         ):  # but for a stray byte
             return text
-        guess = imported("charset_normalizer").from_bytes(body, cp_isolation=LEGACY_CODECS.split()).best()
-        codec = guess.encoding if guess else "cp1252"
+        codec = codec_for(guessed_codec(body) or "") or "cp1252"
     codecs.register_error(NAME, vendor_character)
     return body.decode(codec, NAME)
 
@@ -5341,7 +5348,7 @@ def terms_in(word: str) -> Iterator[str]:
         yield from literals_in(f"`{word.strip('`')}`")
     elif not word.endswith("++") or len(word) > 3:
         yield from literals_in(word.rstrip(".?!"))
-    for number, run in enumerate(UNSPACED_RUN.split(word)):
+    for number, run in enumerate(UNSPACED_RUN.split(word.replace("’", "'").removesuffix("'s"))):
         words = words_of(run)
         size = min(len(words), 2 if number % 2 and CJK_RUN.match(run) else 3 if number % 2 else MAX_PHRASE)
         yield from (" ".join(words[start : start + size]) for start in range(len(words) - size + 1) if size)
@@ -6374,7 +6381,7 @@ FIELDS = {"opening": 0.08, "body": 0.25, "labels": 0.06, "anchors": 0.6, "names"
 NAME_FIELDS = ("anchors", "names")
 TOKENIZER = "porter ascii tokenchars '-_+*/<>=!?&|^%~:@#.$'"  # a word line's literals stay whole
 # All rows about a page share its id. A `pending` page belongs to an update that is not yet accepted. `stamp` has a
-# file's size and time, or a site's validators. `layout` has headings, anchors and passage ends as JSON; `html` is
+# file's size and time, or a site's validators. `layout` has headings, anchors, passage ends and a checksum; `html` is
 # compressed UTF-8, from which other views are made. `words` has what went into the FTS5 tables, which is needed to take
 # it out again; its `body` has a word line for each passage, then one for the name and the dropped text. `aliases` leads
 # from the page_identity of each URL that gave a page to that page's own URL.
@@ -6476,6 +6483,11 @@ def words_for(entry: Entry, spans: Sequence[Span]) -> list[str]:
     ]
 
 
+def checksum(page: Page) -> int:
+    """SQLite does not notice damage inside a text."""
+    return zlib.crc32("".join(page[:3]).encode())
+
+
 def insert(db: sqlite3.Connection, table: str, *row: object) -> int:
     return db.execute(f"INSERT OR REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", row).lastrowid or 0
 
@@ -6489,7 +6501,8 @@ def store_page(db: sqlite3.Connection, entry: Entry, source: str, pending: bool,
     tongue = page.language.lower().replace("_", "-").partition("-")[0]
     facts = (page.date, tongue, page.title, len(page.content), link_share(page.content))
     number = insert(db, "pages", None, *state, *facts)
-    layout = json.dumps({"headings": page.headings, "anchors": page.anchors, "ends": [end for _, end in spans]})
+    ends = [end for _, end in spans]
+    layout = json.dumps({"headings": page.headings, "anchors": page.anchors, "ends": ends, "checksum": checksum(page)})
     html = entry.html and zlib.compress(entry.html.encode(), 1)
     insert(db, "copies", number, page.media_type, layout, page.content, entry.dropped, "\n".join(entry.links), html)
     insert(db, "words", number, *words)
@@ -6517,6 +6530,8 @@ def load_page(db: sqlite3.Connection, number: int) -> tuple[Page, list[Span]]:
     parsed = json.loads(layout)
     headings = tuple(map(Heading._make, parsed["headings"]))
     page = Page(*fields)._replace(media_type=media, headings=headings, anchors=parsed["anchors"])
+    if parsed.get("checksum") not in (None, checksum(page)):  # format 1 has none
+        raise ValueError("a page's checksum is wrong")
     return page, list(zip([0, *parsed["ends"]], parsed["ends"]))
 
 
@@ -6616,8 +6631,16 @@ class Match:
             read_on |= {"full_page": True, "query": sought.query}
         else:
             ranking = Ranking(page, sought.besides(word_line(page.title), self.body), spans, self.lines, job)
-            ranked = ranking.best(RELEVANT / 2) or range(len(spans))[:5]  # with none, it was found by its name
-            found = ranking.excerpts(ranked, size, 10, partial(LINK.sub, r"\1"))
+
+            def in_turn() -> Iterator[int]:
+                """With room left, the words of the title count after all. With no match, it was found by its name."""
+                yield from ranking.best(RELEVANT / 2)
+                whole = (
+                    ranking if ranking.sought.terms == sought.terms else Ranking(page, sought, spans, self.lines, job)
+                )
+                yield from whole.best(2 * RELEVANT) or range(len(spans))[:5]
+
+            found = ranking.excerpts(in_turn(), size, 10, partial(LINK.sub, r"\1"))
             read_on["start_index"] = found[0].start
         text = found[0].text
         for passage in found[1:]:  # a piece of a definition needs its term
@@ -7076,7 +7099,7 @@ class Update:
         self.outcomes: dict[str, str] = {}
         self.reasons: dict[str, str] = {}  # why a place was skipped
         self.aliases: dict[str, str] = {}  # other URLs that lead to a page
-        self.rewritten: dict[str, str] = {}  # for each changed page, a digest that an outage notice would share
+        self.rewritten: dict[str, list[str]] = {}  # for each changed page, digests that an outage notice would share
 
     def read(self) -> None:
         raise NotImplementedError
@@ -7109,13 +7132,12 @@ class Update:
 
     def note_rewrite(self, url: str, entry: Entry) -> None:
         if self.digests.get(url) not in (None, entry.digest()):
-            text = entry.page.content
+            text = loose = entry.page.content
             if not 0.5 < len(text) / self.sizes[url] < 2:  # a notice may name the page, the time or the request
-                names = (urlsplit(url).path, file_name(url), file_name(url).partition(".")[0])
-                for name in (name for name in names if len(name) > 2):
-                    text = text.replace(name, "")
-                text = TIME_OR_ID.sub("", text)
-            self.rewritten[url] = digest_of(text.replace("/", ""))
+                for name in (urlsplit(url).path, file_name(url), file_name(url).partition(".")[0]):
+                    loose = loose.replace(name, "") if len(name) > 2 else loose
+                loose = TIME_OR_ID.sub("", loose).replace("/", "")
+            self.rewritten[url] = list({digest_of(text), digest_of(loose)})
 
     def store(self, entry: Entry) -> None:
         self.outcomes[entry.page.url] = KEPT
@@ -7129,8 +7151,8 @@ class Update:
     def losses(self, gone: set[str], fresh: Mapping[str, str]) -> str:
         """What the update would lose, if that is too much. A text that has only moved is not lost."""
         surviving = {*fresh.values(), *(self.digests[url] for url in self.owned - gone - fresh.keys())}
-        uses = Counter(self.rewritten.values())
-        overwritten = {url for url, text in self.rewritten.items() if uses[text] > 1}
+        uses = Counter(chain.from_iterable(self.rewritten.values()))
+        overwritten = {url for url, texts in self.rewritten.items() if any(uses[text] > 1 for text in texts)}
         removed = {url for url in gone if self.digests[url] not in surviving} - overwritten
         lost = len(removed) + len(overwritten)
         size = len(self.owned | gone | overwritten)
@@ -7169,22 +7191,19 @@ class Update:
         sql = "UPDATE pages SET pending = 0, source = ? WHERE url = ? AND (pending OR source != ?)"
         self.db.executemany(sql, ((self.name, url, self.name) for url in kept))
         aliases = {url: url for url in kept if url not in self.digests} | self.aliases
-        sql = "INSERT OR REPLACE INTO aliases VALUES (?, ?)"
-        self.db.executemany(
-            sql, ((page_identity(self.network.config.mask(url)), page) for url, page in aliases.items())
-        )
-        row = [self.name, json.dumps(self.options._asdict()), date.today().isoformat()]
-        self.db.execute("INSERT OR REPLACE INTO sources VALUES (?, ?, ?, NULL)", row)
+        for url, page in aliases.items():
+            insert(self.db, "aliases", page_identity(self.network.config.mask(url)), page)
+        insert(self.db, "sources", self.name, json.dumps(self.options._asdict()), date.today().isoformat(), None)
         self.draft.is_wanted = True
 
-    def skipped(self, verbose: bool) -> Iterator[str]:
+    def skipped(self, verbose: bool) -> list[str]:
         places = defaultdict(list)
         for place, reason in self.reasons.items():
             places[SIZE_IN_MESSAGE.sub("", reason)].append(place)
-            yield from [f"  Skipped {place}: {reason}"] * verbose
-        for reason, urls in places.items() if not verbose else ():
-            yield f"  Skipped {len(urls):,}, such as {urls[0]}: {reason}"
-        yield from ["  --verbose lists each one."] * (not verbose and len(self.reasons) > len(places))
+        if verbose:
+            return [f"  Skipped {place}: {reason}" for place, reason in self.reasons.items()]
+        lines = [f"  Skipped {len(urls):,}, such as {urls[0]}: {reason}" for reason, urls in places.items()]
+        return [*lines, "  --verbose lists each one."] if len(self.reasons) > len(places) else lines
 
 
 NEVER_READ = {
@@ -7274,9 +7293,7 @@ class FolderUpdate(Update):
         except WebSearchError as error:
             self.skip(url, error.message, GONE if error.kind == "refused" else FAILED)
             if error.kind == "unreadable" and not self.network.config.readers:
-                self.db.execute(
-                    "INSERT OR REPLACE INTO unreadable VALUES (?, ?, ?, ?)", [url, self.name, stamp, str(error)]
-                )
+                insert(self.db, "unreadable", url, self.name, stamp, error.message)
         if self.outcomes[url] == KEPT or url in self.digests:
             self.draft.restrict(status)
 
@@ -7318,8 +7335,9 @@ ACTION_QUERY = pattern(
     rf"|(?:\w|mode|view|type)=(?:{CHANGES}|{MAY_CHANGE}|log_?o(?:ut|ff))(?:[&;]|$))"
 )
 SCRIPT_ENDING = r"(?:[_-]?page)?(?:\.(?:php|action|aspx?|jsp|do|cgi))?"
-CHANGING_PATH = pattern(rf"(?i)/_?(?:{CHANGES}){SCRIPT_ENDING}(?:/[^/.]+)?$|/\d+/(?:{CHANGES})/$")
-DOUBTFUL_PATH = pattern(rf"(?i)[/:](?:{CHANGES}|{MAY_CHANGE}){SCRIPT_ENDING}(?:/\d+)?/?$")
+NOT_A_TITLE = r"(?<!\.php)(?<!/wiki)"  # what follows those is the name of a wiki's page, whatever it says
+CHANGING_PATH = pattern(rf"(?i){NOT_A_TITLE}/_?(?:{CHANGES}){SCRIPT_ENDING}(?:/[^/.]+)?$|/\d+/(?:{CHANGES})/$")
+DOUBTFUL_PATH = pattern(rf"(?i){NOT_A_TITLE}/(?:{CHANGES}|{MAY_CHANGE}){SCRIPT_ENDING}(?:/\d+)?/?$")
 SIGN_OUT = pattern(
     r"(?i)(?:\b|_|user|do)(?:log|sign)[ _-]?o(?:ut|ff)(?![\w -]*\.(?:html?|md|pdf))(?:\b|_)|abmelden|déconnexion"
 )
@@ -7411,7 +7429,8 @@ class Crawl(Update):
         with Jobs[Visit](Deadline()) as jobs:
             while (may_start := self.waiting and room > 0 and self.silences < MAX_SILENCES) or jobs.running:
                 if may_start and len(jobs.running) < (1 if self.downloader.pacer.calls else CRAWL_REQUESTS):
-                    if self.outcomes[url := self.waiting.popleft()] == WAITING_URL:
+                    url = self.waiting.popleft()
+                    if self.outcomes[url] == WAITING_URL:
                         jobs.start(url, partial(self.visit, url))
                         room -= 1
                 elif time.monotonic() < next_save and jobs.wait(next_save - time.monotonic()):
@@ -7559,7 +7578,7 @@ class Crawl(Update):
                 is_alike = len(words & set(word_line(true_text).split())) > 0.8 * len(words)
                 if title == true_title and (is_alike or is_view_of(url, target)):
                     self.draft.remove("url = ? AND pending", url)
-                    self.rewritten.pop(url, "")
+                    self.rewritten.pop(url, None)
                     self.aliases = {alias: target if to == url else to for alias, to in self.aliases.items()} | {
                         url: target
                     }
