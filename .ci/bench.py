@@ -8,6 +8,7 @@ interpreter that has mcp-server-fetch, and CONVERTERS_PYTHON one that has markit
 firecrawl-anydoc. PREVIOUS may name another copy of web_search_mcp.py, to measure beside this one.
 """
 
+import contextlib
 import importlib.util
 import itertools
 import json
@@ -80,18 +81,17 @@ def server(samples):
         "mcp-server-fetch": ([*peer, "--ignore-robots-txt", "--allow-private-ips"], "fetch"),
     }
     servers |= {"previous": ([sys.executable, PREVIOUS, "--stdio", *LOOPBACK], "web_fetch")} if PREVIOUS else {}
-    figures = {}
-    for name, (line, tool) in servers.items():
-        starts = []
-        for _ in range(9):
-            with Stdio(line, PATH="") as driver:  # without node, the peer takes its faster way
-                starts.append((driver.start_ms, psutil.Process(driver.process.pid).memory_info().rss / 1e6))
-        with Stdio(line, PATH="") as driver:
-            fetches = [
-                timed(driver.ask, "tools/call", name=tool, arguments={"url": f"{site.url}/{n}"})
-                for n in range(len(pages))
-            ]
-        figures[name] = [*map(median, zip(*starts)), median(fetches)]
+    starts, fetches = {name: [] for name in servers}, {name: [] for name in servers}
+    # They take turns, so that a change in the machine's load falls on all alike.
+    for _, (name, (line, _)) in itertools.product(range(9), servers.items()):
+        with Stdio(line, PATH="") as driver:  # without node, the peer takes its faster way
+            starts[name].append((driver.start_ms, psutil.Process(driver.process.pid).memory_info().rss / 1e6))
+    with contextlib.ExitStack() as stack:
+        drivers = {name: stack.enter_context(Stdio(line, PATH="")) for name, (line, _) in servers.items()}
+        for number, (name, (_, tool)) in itertools.product(range(len(pages)), servers.items()):
+            arguments = {"url": f"{site.url}/{number}"}
+            fetches[name].append(timed(drivers[name].ask, "tools/call", name=tool, arguments=arguments))
+    figures = {name: [*map(median, zip(*starts[name])), median(fetches[name])] for name in servers}
     for name in servers.keys() - {"mcp-server-fetch"}:
         figures[f"ratio, {name}"] = [theirs / ours for ours, theirs in zip(figures[name], figures["mcp-server-fetch"])]
     show(
