@@ -4961,13 +4961,22 @@ def read_old_office(response: Response, options: FetchOptions, deadline: Deadlin
     raise WebSearchError("unreadable", LOCKED if is_locked else remedy)
 
 
+WORD_GAP = 170  # thousandths of the font's size; kerning stays below it
+
+
 def is_like_a_row(words: Sequence[str]) -> bool:
     return len(words) > 1 and not words[-1].endswith((".", ",", ":", "-")) and sum(map(str.islower, words)) < 4
 
 
+def spell_word_gaps(operator: bytes, operands: list[Any], *_: object) -> None:
+    """TeX writes no spaces, only gaps. pypdf misses those in a font that has no space, and runs the words together."""
+    if operator == b"TJ" and operands and isinstance(operands[0], list):
+        operands[0][:] = [" " if isinstance(item, (int, float)) and item < -WORD_GAP else item for item in operands[0]]
+
+
 def pdf_text(page: Any) -> str:
     """A page's text in reading order. Lines that may be a table's take their spacing from the page's layout."""
-    lines = str(page.extract_text(space_width=100)).split("\n")  # at the default width, words run together
+    lines = str(page.extract_text(space_width=100, visitor_operand_before=spell_word_gaps)).split("\n")
     rows = [is_like_a_row(line.split()) for line in lines]
     with suppress(Exception):  # older releases of pypdf have no layout mode
         if any(map(all, zip(rows, rows[1:]))):
@@ -7586,9 +7595,14 @@ class Crawl(Update):
 
     def begin(self, start: Entry | None) -> None:
         """The start page has answered, or failed. Fix the folder, and add the sitemaps' pages and the older ones."""
-        known = os.path.commonprefix([*self.owned]).rpartition("/")[0] + "/"
+        levels = zip(*(url.split("/")[:-1] for url in self.owned))
+        known = "".join(names[0] + "/" for names in takewhile(lambda names: len(set(names)) == 1, levels))
         self.folder = (
-            start_folder(self.name, start.page.url, start.links) if start else known if "://" in known else self.name
+            start_folder(self.name, start.page.url, start.links)
+            if start
+            else known
+            if known.count("/") > 2
+            else self.name
         )
         listed = list(self.sitemap_links()) if start else []
         self.listed = [url for url in listed if CHANGING_PATH.search(url) or SIGN_OUT.search(url)]
