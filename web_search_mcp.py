@@ -5208,10 +5208,14 @@ def refresh_target(response: Response) -> str:
     return target if is_elsewhere and (is_notice or target.lower().startswith("http")) else ""
 
 
+def checked_choice(name: str, value: str, choices: Iterable[str]) -> str:
+    if value not in tuple(choices):
+        raise WebSearchError("invalid", f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    return value
+
+
 def checked_options(format: str, full_page: bool) -> FetchOptions:
-    if format not in FORMATS:
-        raise WebSearchError("invalid", f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
-    return FetchOptions(format, bool(full_page))
+    return FetchOptions(checked_choice("format", format, FORMATS), bool(full_page))
 
 
 TEXT_SUFFIXES = word_set("txt csv tsv json yaml yml toml ini log xml rst py")  # unmarked bytes are else taken for HTML
@@ -5276,7 +5280,7 @@ SIGNS_IN_NAMES = {
     "sharp ": pattern(r"#(?<=\b[a-z]#)(?![a-z])"),
 }  # C++, C#
 LINK_TARGET = pattern(r"\]\([^\s()]*\)")
-LINK = pattern(r"!?\[([^][]*)\]\([^\s()]*\)")
+LINK = pattern(r"!?\[([^][]*)" + LINK_TARGET.pattern)
 QUERY_PART = pattern(r'(-?)["“„]([^"“”]+)["”“]|(\S+)')
 EXCLUDED_WORD = pattern(r"-[^\W\d_]{2,}")
 IDENTIFIER = pattern(r"\w[_.]\w|\(\)|[a-z][A-Z]")
@@ -5744,12 +5748,6 @@ def clean_language(tag: str) -> str:
         raise WebSearchError("invalid", f"language must be a tag such as de or pt-BR, not {one_line(str(tag), 40)!r}.")
     tongue, script, region = found.groups("")
     return "-".join(filter(None, [tongue.lower(), script.title(), region.upper()]))
-
-
-def checked_choice(name: str, value: str, choices: Iterable[str]) -> str:
-    if value not in tuple(choices):
-        raise WebSearchError("invalid", f"{name} must be one of {', '.join(choices)}, not {value!r}.")
-    return value
 
 
 def make_query(text: str, limit: int, include: Any = (), exclude: Any = ()) -> Query:
