@@ -3913,9 +3913,10 @@ def test_the_readme_recipe_for_kiwix(start, tmp_path):
 
 WIKI_PASSWORD = "test-only-pass-123"
 WIKI_PAGES = {
-    "start": "[[vpn]] [[history]] [[absent]] welcome",
     "vpn": "Connect the tunnel first.",
     "history": "A berth cost forty.",
+    # Last, or MediaWiki may cache it with links to pages that are made in the same second shown as missing.
+    "start": "[[vpn]] [[history]] [[absent]] welcome",
 }
 
 
