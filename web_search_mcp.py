@@ -278,7 +278,7 @@ INVISIBLE = pattern(
     r"[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\xad\u200b\u202a-\u202e\u2060-\u2064\u2066-\u2069\ufeff\U000e0000-\U000e01ef]"
 )
 CJK = r"\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0002ffff"
-CJK_RUN = pattern(f"[{CJK}]+")
+CJK_RUN = pattern(f"[{CJK}][{CJK}]*")  # re skips ahead to a leading set of characters, but not to one with a +
 YEAR_MONTH_DAY = pattern(r"\s*(\d{4})[-/.年](\d\d?)[-/.月](\d\d?)(?!\d)")
 ANGLE_BRACKET = pattern("[<>‹›〈〉⟨⟩˂˃＜＞﹤﹥]")
 
@@ -2555,31 +2555,33 @@ MAY_BE_CONTENT = pattern(r"<(?i:nav|footer|h1|main|article)\b")
 WORDS_IN_DRAWING = pattern(r"<(?i:text|title|foreignobject|svg)\b")
 
 
+def unescaped(text: str) -> str:
+    return unescape(ENDLESS_NUMBER.sub("&#xfffd", text))
+
+
 def tokenize(html: str, builder: TreeBuilder, skim: bool) -> None:
     ends: dict[str, re.Match[str] | None] = {}  # the end tag last found for each tag that is taken whole
-    match = TOKEN.match
-    position = 0
+    tokens = TOKEN.finditer(html)
     for count in range(len(html)):
-        if not (found := match(html, position)):
+        if not (found := next(tokens, None)):
             break
         if not count % 4096:
             builder.deadline.check_size(max(builder.count, count // 3))  # comments and stray end tags cost time too
         slash, tag, source, bare, text, closer = found.groups()
-        position = found.end()
         if slash:
             builder.handle_endtag(tag.lower())
         elif tag and (tag := tag.lower()) in TAKEN_WHOLE:
             start = found.start(5)
             if tag not in ends or ((end := ends[tag]) and end.start() < start):
                 ends[tag] = END_TAGS[tag].search(html, start)
-            position = take_whole(html, builder, Node(tag, source), start, ends[tag], skim)
+            tokens = TOKEN.finditer(html, take_whole(html, builder, Node(tag, source), start, ends[tag], skim))
             continue
         elif tag:
             builder.start_element(tag, source)
         elif bare:
             builder.handle_data(bare)
         if text:
-            builder.handle_data(unescape(text) if "&" in text else text)
+            builder.handle_data(unescaped(text) if "&" in text else text)
         if closer:
             builder.handle_endtag(tag)
 
@@ -2605,7 +2607,7 @@ def take_whole(html: str, builder: TreeBuilder, node: Node, start: int, end: re.
             builder.handle_endtag(tag)
             return start
     elif tag in ("title", "textarea"):
-        builder.handle_data(unescape(html[start:stop]))
+        builder.handle_data(unescaped(html[start:stop]))
     elif tag == "xmp" or (tag == "script" and not is_plain_script):
         builder.handle_data(html[start:stop])
     builder.handle_endtag(tag)
@@ -2624,9 +2626,9 @@ def is_menu(html: str, builder: TreeBuilder, node: Node, start: int, stop: int) 
 def parse_html(html: str, url: str, deadline: Deadline, full_page: bool = True) -> Document:
     builder = TreeBuilder(deadline, full_page)
     builder.document.html = html
-    html = ENDLESS_NUMBER.sub("&#xfffd", html)
     for mark in "\0\1\2\3":  # they show nothing, and are our own marks from here on
-        html = html.replace(mark, "")
+        if mark in html:  # which is far quicker than a replacement that finds nothing
+            html = html.replace(mark, "")
     tokenize(html.replace("\r\n", "\n").replace("\r", "\n") if "\r" in html else html, builder, skim=not full_page)
     return builder.finish(url)
 
@@ -2833,7 +2835,8 @@ class Layout:
                 if run:
                     self.add_run(run, box)
                     run = []
-                self.walk(item, box)
+                if item.children or isinstance(item, Grid):
+                    self.walk(item, box)
             else:
                 run.append(item)
         if run:
@@ -2961,6 +2964,10 @@ def cues_of(node: Node) -> tuple[frozenset[str], str]:
     return cues - {"sidebar", "hidden", "footer"} if "callout" in cues else cues, kind
 
 
+def content_marks(node: Node) -> tuple[str, ...]:
+    return node.tag, node.get("role"), node.get("itemprop")
+
+
 def headline_of(blocks: Sequence[Block], title: str) -> int:
     """The number of the block that is the page's headline, or -1. Some sites mark it up as no heading at all."""
     wanted = set(title.lower().split())
@@ -3049,6 +3056,9 @@ class Survey:
     def amount(totals: Sequence[float], numbers: Iterable[int]) -> float:
         return sum([totals[number + 1] - totals[number] for number in numbers])
 
+    def text_in(self, box: Box) -> float:
+        return self.text[box.end] - self.text[box.first]
+
     def core(self, prose: float, around: int = -1) -> range:
         """The blocks of the smallest box that holds this much prose, and the block `around` if one is named."""
         for box in reversed(self.boxes):
@@ -3088,12 +3098,10 @@ class Survey:
             "before_headline": range(self.headline),
             "after_lead": range(self.lead[-1] + 1, count),
         }
-        for tag in ("main", "article", "articleBody"):
-            named = (box for box in self.boxes if box.node.tag == tag or tag in box.node.source)
-            marked = [box for box in named if tag in (box.node.tag, box.node.get("role"), box.node.get("itemprop"))]
-            if box := max(marked, key=lambda box: self.text[box.end] - self.text[box.first], default=None):
-                if self.text[box.end] - self.text[box.first] > 0.25 * self.text[-1]:
-                    regions["outside_" + tag] = [*range(box.first), *range(box.end, count)]
+        marked = {box: content_marks(box.node) for box in self.boxes if self.text_in(box) > 0.25 * self.text[-1]}
+        for mark in ("main", "article", "articleBody"):
+            if box := max((box for box in marked if mark in marked[box]), key=self.text_in, default=None):
+                regions["outside_" + mark] = [*range(box.first), *range(box.end, count)]
         return regions
 
     def block_features(self) -> Iterator[Features]:
@@ -3124,7 +3132,7 @@ class Survey:
             if parent and lead_holder in (parent, parent.parent):
                 features["beside_lead"] = 1
             if parent:  # the make-up of the box around it
-                size = text[parent.end] - text[parent.first]
+                size = self.text_in(parent)
                 features["box_links"] = (self.linked[parent.end] - self.linked[parent.first]) / size
                 features["box_density"] = math.log(min(300, 1 + size / (parent.end - parent.first)) / 50) / 2
             if 0 <= headline < number:
@@ -3441,6 +3449,7 @@ class Marker:
     def __init__(self) -> None:
         self.converter = imported("html2text").HTML2Text(bodywidth=0)
         self.converter.emphasis_mark = "*"  # unlike _, it works inside a word
+        self.around: dict[str, str] = {}
         if not Marker.is_checked:
             self.check()
 
@@ -3450,6 +3459,12 @@ class Marker:
             Marker.is_checked = self.mark("h2", self.mark("a", inner, href="u")) == "## [**x***y*](u)"
         if not Marker.is_checked:
             raise WebSearchError("setup", "This html2text is not one that we know. Install html2text 2025.4.15.")
+
+    def wrap(self, tag: str, text: str) -> str:
+        """The marks of an element without attributes are the same around any text, so they are asked for once."""
+        if tag not in self.around:
+            self.around[tag] = self.mark(tag, "x")
+        return self.around[tag].replace("x", text)
 
     def mark(self, tag: str, text: str, **attributes: str) -> str:
         converter = self.converter
@@ -3543,7 +3558,7 @@ class MarkdownWriter(TextWriter):
         is_bare = len(block.items) == 1 and isinstance(block.items[0], str) and not link
         text = escaped_text(block.text) if is_bare else self.inline(block.items, link)
         if tag in HEADINGS and block.text:
-            return self.marker.mark(tag, CLOSING_HASHES.sub(r"\\", text.replace("\n", " ")))
+            return self.marker.wrap(tag, CLOSING_HASHES.sub(r"\\", " ".join(text.split())))
         return LINE_LIKE_A_BLOCK.sub(r"\g<0>\\", text) if "\n" in text or not text[:1].isalpha() else text
 
     def inline(self, items: list[Item], link: str = "") -> str:
@@ -3605,7 +3620,7 @@ class MarkdownWriter(TextWriter):
             opens = text[0] in EDGES or can_emphasize(text[0], pieces[-1][-1:])
             closes = text[-1] in EDGES or can_emphasize(text[-1], following[:1])
             if tag and opens and closes and "*" not in text:
-                text = with_edges_outside(text, partial(self.marker.mark, tag))
+                text = with_edges_outside(text, partial(self.marker.wrap, tag))
             pieces.append(ESCAPE + text if text[0] == "(" and pieces[-1].endswith("]") else text)
         return "".join(pieces)
 
@@ -4615,7 +4630,7 @@ DATE_METAS = "article:published_time datepublished citation_publication_date dc.
 
 REFRESH = pattern(r"(?i)\s*(\d{1,9})[\d.]*\s*[;,]\s*(?:url\s*=\s*)?(.+)")
 PUBLICATION = pattern(r"(?i)pub(?:lish|date)")
-MENTIONS_REFRESH = pattern(r"(?i)equiv\W{1,9}refresh")
+MENTIONS_REFRESH = pattern(r"equiv\W{1,9}refresh")
 ANY_TAG = pattern(r"<[^>]*>?\s*")
 
 BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
@@ -5195,9 +5210,10 @@ def read_response(response: Response, options: FetchOptions, config: Config, job
 
 def refresh_target(response: Response) -> str:
     """Where a prompt meta refresh leads. A slow one, or one for browsers without scripts, is on a page to be read."""
-    if not MENTIONS_REFRESH.search(response.body[:CHUNK].decode("latin-1")) or media_type(response) != "text/html":
+    opening = response.body[:CHUNK]
+    if not MENTIONS_REFRESH.search(opening.lower().decode("latin-1")) or media_type(response) != "text/html":
         return ""
-    head = response.body[:CHUNK].decode(declared_codec(response.body, "html") or "utf-8", "replace")
+    head = opening.decode(declared_codec(opening, "html") or "utf-8", "replace")
     document = parse_html(head, response.url, Deadline())
     found = REFRESH.match(document.meta("refresh"))
     is_notice = len(response.body) <= CHUNK and len(plain_text([document.root])) < LITTLE_TEXT
@@ -8050,8 +8066,11 @@ MAX_OUTLINE = 2500
 QUERY_REPLY = 5000  # characters at most, unless the caller asks for more
 MAX_VERSIONS = 5000  # remembered, for callers who read on without saying which version they began with
 CHANGED = "Note: The page has changed since the earlier part was read, so the parts may not join. Start again from 0."
-LIKE_A_MARK = pattern(
-    r"p[\W_]*a[\W_]*g[\W_]*e[\W_]*(?:text|info|outline|hits)\w*\W{0,3}[>›〉⟩˃]|page_(?:text|info|outline|hits)|[<‹〈⟨˂]\W{0,3}[/⁄∕]\s*\w{0,20}[^\0-\x7f]"
+MARK_NAMES = "(?:text|info|outline|hits)"
+LIKE_A_MARK = (
+    pattern(rf"page_{MARK_NAMES}"),
+    pattern(rf"p[\W_]*a[\W_]*g[\W_]*e[\W_]*{MARK_NAMES}\w*\W{{0,3}}[>›〉⟩˃]"),  # spaced out
+    pattern(r"[<‹〈⟨˂]\W{0,3}[/⁄∕]\s*\w{0,20}[^\0-\x7f]"),  # an end tag in letters that look like ours
 )
 PLAIN_VALUE = pattern(r"(?a)[\w.,:-]+")  # all else is quoted in an audit line, so that it stays one line
 OUTSIDE_MAIN = "Only text outside the main content matches. To read on from these places, add full_page=true."
@@ -8075,7 +8094,8 @@ def fair_shares(sizes: Sequence[int], budget: int) -> list[int]:
 def fenced(**parts: str) -> str:
     """Put each part between marks. If any has something like a mark, the marks get a suffix that it cannot have."""
     whole = "\n".join(parts.values())
-    is_suspect = LIKE_A_MARK.search((whole if whole.isascii() else unicodedata.normalize("NFKC", whole)).lower())
+    folded = unicodedata.normalize("NFKC", whole).lower()
+    is_suspect = any(likeness.search(folded) for likeness in LIKE_A_MARK)
     suffix = "_" + digest_of(whole)[:16] if is_suspect else ""
     return "\n".join(f"<page_{name}{suffix}>\n{text}\n</page_{name}{suffix}>" for name, text in parts.items() if text)
 
