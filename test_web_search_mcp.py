@@ -1455,6 +1455,8 @@ def test_real_manuals_keep_their_text_and_lose_their_clutter(manual):
         ("text/html", "", "¿Dónde está el baño? Mañana será otro día.", "cp1252"),
         ("text/html", "", "Où êtes-vous allé cet été ? Très bien, merci.", "cp1252"),
         ("text/html", "", "It’s “only” £5 – a naïve café.", "cp1252"),
+        ("text/html", "", "Store the samples at 4°C. Desk, £120. Réunion d’été.", "cp1252"),
+        ("text/html", "<style>" + "a { color: red }\n" * 500 + "</style>", "Паром отходит каждый час.", "cp1251"),
         ("text/html", "", "フェリーは毎時出発します。", "cp932"),
         ("text/html; charset=iso88592", "", "Łódź", "iso8859-2"),
         ("text/html; charset=csEUCKR", "", "똠", "cp949"),
@@ -2783,7 +2785,8 @@ def crawlable(serve):
 def test_a_crawl_stays_in_its_folder_obeys_robots_and_reads_sitemaps(serve, tmp_path):
     site, using = crawlable(serve), client(index=tmp_path / "i.db")
     report = index(using, site.url + "/docs")
-    assert "stored 3 pages, skipped 3" in report and "robots.txt" in report and "HTTP 404" in report
+    assert "stored 3 pages, skipped 4" in report and "robots.txt" in report and "HTTP 404" in report
+    assert f"{site.url}/outside: It is outside {site.url}/docs/." in report
     assert not {"/outside", "/docs/private/p"} & {request.path for request in site.seen}
     assert {request.headers["User-Agent"] for request in site.seen} == {w.OWN_AGENT}
     assert (
@@ -2960,6 +2963,8 @@ def library(tmp_path, files, **options):
 @pytest.mark.parametrize(
     ("query", "wanted", "other"),
     [
+        ("जरूरी", "यह ज़रूरी है", "दिल"),
+        ("\u0643تاب", "این \u06a9تاب است", "مرحبا"),
         ("سفينة", "وصلت سَفِينَة إلى الرصيف", "مرحبا"),
         ("दाल", "यहाँ दाल मिलती है।", "यह दिल की बात है।"),
         ("паромами", "Расписание паромов", "Парк"),
@@ -3091,6 +3096,144 @@ def test_a_crawl_follows_no_action_and_heeds_marks_and_canonicals(serve, tmp_pat
     assert sorted(names(using.search("common"))) == ["", "misled", "p?action=view", "sql-delete.html"]
 
 
+ALWAYS_ACTIONS = """/deleteItem.php?id=5 /item_delete.php?id=5 /delete-comment/5 /Tasks/DeleteTask/5 /?delete_id=5
+/?func=delete&id=5 /?page=delete&id=5 /?r=post/delete&id=5 /index.php/delete/5 /item/delete.html?id=5 /5/revert/
+/Home/edit /pages/editpage.action?pageId=3 /?do=export_raw /?action=view_history /?a=history /?add-to-cart=7
+/?csrf_token=1 /?rev=3 /logout.php /cerrar-sesion /uitloggen /deconnexion /index.php/Special:UserLogout"""
+ACTIONS_WITH_A_LOGIN = "/todo/complete/5 /inbox/mark-all-read /logout.html /mail/archive/7 /Home/watch /cli/restore"
+NEVER_ACTIONS = """/sql-delete.html /questions/5/how-to-delete-a-file /wiki/Delete /index.php/Delete
+/hr/timesheet-sign-off /it/auto-logoff-policy /?action=article&id=7 /?task=article.view /?action=showEntry /?op=detail
+/?q=history /?id=5&archive=0 /?pageToken=a1 /about/history /news/archive/2023 /?id=howto:delete_user /?do=sitemap
+/help/how-to-log-out /2023/05/remove-rust /?title=Delete_a_user"""
+
+
+@pytest.mark.parametrize(
+    ("paths", "without_login", "with_login"),
+    [(ALWAYS_ACTIONS, True, True), (ACTIONS_WITH_A_LOGIN, False, True), (NEVER_ACTIONS, False, False)],
+    ids=["always", "login", "never"],
+)
+def test_which_urls_are_actions(paths, without_login, with_login):
+    verdicts = {path: [w.is_action("http://a" + path, login) for login in (False, True)] for path in paths.split()}
+    assert verdicts == dict.fromkeys(verdicts, [without_login, with_login])
+
+
+def crawled(serve, tmp_path, routes, runs=1):
+    """Gives the site, the report, and the names of the stored pages that have the word common."""
+    site, using = serve(routes), client(index=tmp_path / "i.db")
+    reports = [index(using, site.url) for _ in range(runs)]
+    return site, reports[-1], sorted(names(using.search("common", 20)))
+
+
+def test_only_attributes_and_words_that_mean_an_action_stop_a_link(serve, tmp_path):
+    plain = ["data-post-id=3", "data-tracking-method=click", "data-remote=false", "onclick=f() title=Confirmation"]
+    marked = [
+        "rel=noopener,nofollow>a",
+        "up-method=delete>a",
+        "onclick='n>0&&confirm()'>a",
+        ">Sign out (ann)",
+        ">Delete",
+    ]
+    links = [f"<a href=p{n} {text}>DELETE</a>" for n, text in enumerate(plain)]
+    links += [f"<a href='m?n={n}' {text}</a>" for n, text in enumerate(marked)]
+    site, report, stored = crawled(serve, tmp_path, {"/": "".join(links), "*": lambda seen: f"common {seen.path}"})
+    assert stored == ["p0", "p1", "p2", "p3"] and "/m" not in {seen.path for seen in site.seen}
+    assert "Skipped 5, such as" in report
+
+
+def test_marks_hold_one_by_one_and_while_a_page_is_unchanged(serve, tmp_path):
+    def unchanged(text, **later):
+        return lambda seen: reply("", 304, **later) if seen.headers["If-None-Match"] else reply(text, ETag='"1"')
+
+    site, _, stored = crawled(serve, tmp_path, runs=2, routes={
+        "/": "<meta name=robots content=noindex><a href=jobs>a</a> <a href=pay>b</a>",
+        "/jobs": unchanged("<meta name=robots content=nofollow><a href=run>common</a>"),
+        "/pay": "<meta name=robots content=noindex>common pay",
+    })  # fmt: skip
+    assert stored == ["jobs", "pay"] and "/run" not in {seen.path for seen in site.seen}
+
+
+def test_a_page_that_is_unchanged_but_now_noindex_is_removed(serve, tmp_path):
+    marked = {"X_Robots_Tag": "noindex"}
+    page = in_turn(reply("common", ETag='"1"'), reply("", 304, **marked), reply("common", **marked))
+    assert crawled(serve, tmp_path, {"/": "<a href=a>start</a>", "/a": page}, runs=2)[2] == []
+
+
+def test_a_crawl_stores_no_secret_file_but_a_page_about_secrets(serve, tmp_path):
+    files = dict.fromkeys(("/.env", "/.git/config", "/secrets.yaml"), reply("common=1\n", Content_Type="text/plain"))
+    files |= {"/deploy": "<pre>common\n-----BEGIN RSA PRIVATE KEY-----\n" + "A" * 70, "/secrets": "<p>common advice"}
+    assert crawled(serve, tmp_path, {"/": "".join(f"<a href={to}>a</a>" for to in files), **files})[2] == ["secrets"]
+
+
+def test_pages_that_all_name_the_home_page_as_canonical_stay_apart(serve, tmp_path):
+    def page(seen):
+        text = {"1": "common tides", "2": "common fees"}.get(seen.query.get("id"), "welcome")
+        return f"<title>Site</title><link rel=canonical href=/><nav><a href=?id=1>a</a><a href=?id=2>b</a></nav>{text}"
+
+    assert crawled(serve, tmp_path, {"/": page})[2] == ["?id=1", "?id=2"]
+
+
+def test_a_login_box_in_the_template_hides_no_page(serve, tmp_path):
+    box = "<header><form><input type=password></form></header>"
+    routes = {"/": f"{box}<p>Welcome. <a href=a>Help</a>", "/a": f"{box}<p>common"}
+    assert crawled(serve, tmp_path, routes)[2] == ["a"]
+
+
+def test_a_link_is_inside_the_folder_however_it_is_escaped(serve, tmp_path):
+    site = serve({"/~joe/": "<a href=/%7ejoe/a>start</a>", "/~joe/a": "common"})
+    assert "stored 2 pages" in index(client(index=tmp_path / "i.db"), site.url + "/~joe/")
+
+
+@pytest.mark.parametrize(
+    "notice", [f"{PROSE} Request {{n}}f3a.", "Down. Made in 0.{n} s.", "# Page {word}\n\nBack soon."]
+)
+def test_a_notice_is_one_text_whatever_it_adds_for_each_page(tmp_path, notice):
+    words = ["anchors", "buoys", "cleats", "docks"]
+    files = {
+        f"{n}.md": f"# Page {word}\n\nSailors inspect their {word} weekly during summer."
+        for n, word in enumerate(words)
+    }
+    using = library(tmp_path, files)
+    filled(tmp_path / "docs", {name: text + " Updated in 2026." for name, text in files.items()})
+    assert "4 are new or changed" in index(using)
+    filled(tmp_path / "docs", {f"{n}.md": notice.format(n=n, word=word) for n, word in enumerate(words)})
+    with fails("unreadable", "overwrite 4"):
+        index(using)
+
+
+@pytest.mark.parametrize(
+    ("glob", "left"),
+    [("**/drafts/**", "bcd"), ("docs/tmp", "abd"), ("x/**/c.md", "abcd"), ("tmp/**/c.md", "abd"), ("Fees? 2", "abc")],
+)
+def test_a_glob_drops_what_it_names_and_no_more(tmp_path, glob, left):
+    files = {name: "common " + name for name in ("drafts/a.md", "old-drafts/b.md", "tmp/c.md", "Fees, 2/d.md")}
+    using = library(tmp_path, files, exclude=[glob, f"{tmp_path.parent.name}/*"])
+    assert "".join(sorted(name[0] for name in names(using.search("common")))) == left
+
+
+def test_options_and_pages_that_could_lose_something_are_refused(tmp_path):
+    using = library(tmp_path, {"a.md": "common"})
+    with fails("invalid", "one name or several"):
+        index(using, tmp_path / "docs", exclude="Fees, 2024")
+    with fails("invalid", "Name the source"):
+        index(using, exclude="drafts")
+    with fails("invalid", "#fragment"):
+        w.Index(tmp_path / "i.db").add_page("https://crm.corp/app#/ticket/1", "One", "text")
+
+
+def test_files_of_secrets_and_bins_are_skipped_and_a_file_that_gets_a_password_is_removed(tmp_path):
+    unwanted = "credentials.csv|ann_accessKeys.csv|secrets.prod.yaml|db-secrets.yml|passwords.txt|Recycle Bin/a.md"
+    wanted = ["BudgetPlan2024.txt", "password-policy.txt", "secrets.md"]
+    using = library(tmp_path, {name: f"common {n}" for n, name in enumerate([*unwanted.split("|"), *wanted])})
+    assert sorted(names(using.search("common"))) == wanted and names(using.search("budget plan")) == wanted[:1]
+    filled(tmp_path / "docs", {"secrets.md": b"\xd0\xcf\x11\xe0" + "EncryptedPackage".encode("utf-16-le")})
+    assert "1 were removed" in index(using)
+
+
+def test_a_release_that_amends_the_answer_is_no_copy(tmp_path):
+    page = f"# Rules\n\n{PROSE}\n\n## Pets\n\nDogs are {{}}allowed on deck."
+    assert len(library(tmp_path, {"1/a.md": page.format(""), "2/a.md": page.format("not ")}).search("dogs")) == 2
+
+
 def test_a_site_that_marks_every_page_noindex_is_indexed_at_its_crawl_delay(serve, tmp_path):
     arrivals = []
     page = "<meta name=robots content=noindex,nofollow><a href=/a>a</a> <a href=/b>b</a> <p>common "
@@ -3111,10 +3254,12 @@ def test_sitemaps_of_every_kind_are_read_and_a_cap_is_reported(serve, tmp_path, 
         "/text": f"{site.url}/a\r\n",
         "/rss": f"<rss><item><link>{site.url}/b</link></item></rss>",
         "/atom": f"<feed><entry><link href='{site.url}/c'/></entry></feed>",
+        "/list": f"<!--{' ' * 3000}--><sitemapindex><loc xmlns='x'>{site.url}/?do=sitemap</loc></sitemapindex>",
         "/xml": f"<s:urlset>{' ' * 30 * w.MB}<s:loc>{site.url}/d?x=1&amp;y=2</s:loc></s:urlset>",
     })  # fmt: skip
     site.routes["/robots.txt"] = "".join(f"Sitemap: {maps.url}{path}\n" for path in maps.routes)
-    assert "stored 5 pages" in index(client(index=tmp_path / "i.db"), site.url)
+    site.routes["/"] = lambda request: "<feed><link href='e'/></feed>" if request.query else "<p>start"
+    assert "stored 6 pages" in index(client(index=tmp_path / "i.db"), site.url)
     monkeypatch.setattr(w, "MAX_SITEMAPS", 1)
     assert "limit of 1 sitemaps" in index(client(index=tmp_path / "j.db"), site.url)
 

@@ -38,12 +38,12 @@ Imported only when needed: argparse, base64, charset_normalizer, email, hashlib,
   Importing this file starts nothing.
 
 Each section opens with its model, and uses only names defined above it:
-   1 Limits and types     7 Spelling out       13 Readers (file types go here)    19 Tools
-   2 Deadlines and jobs   8 HTML to the tree   14 The ranker                      20 MCP
-   3 Settings (go here)   9 Blocks             15 Providers (engines go here)     21 Transports
-   4 Address policy      10 Main content       16 The index file                  22 Doctor
-   5 Network             11 Text, Markdown     17 Indexing                        23 Command line
-   6 The document tree   12 Office files       18 Client
+   1 Limits and types     7 Spelling out       13 Readers (file types go here)    19 Client
+   2 Deadlines and jobs   8 HTML to the tree   14 The ranker                      20 Tools
+   3 Settings (go here)   9 Blocks             15 Providers (engines go here)     21 MCP
+   4 Address policy      10 Main content       16 The index file                  22 Transports
+   5 Network             11 Text, Markdown     17 Links that act                  23 Doctor
+   6 The document tree   12 Office files       18 Indexing                        24 Command line
 
 MIT licence. html2text, which you install yourself, is GPL-3.0-or-later.
 """
@@ -1744,11 +1744,14 @@ class Node:
         self.parsed: dict[str, str] | None = None
         self.traits: tuple[str, ...] = ()  # the rows of SPELLINGS that apply to it
 
-    def get(self, name: str, default: str = "") -> str:
+    def attributes(self) -> dict[str, str]:
         if self.parsed is None:
             found = reversed(ATTRIBUTE.findall(self.source))  # the first of two alike counts
             self.parsed = {key.lower(): double or single or bare for key, double, single, bare in found}
-        value = self.parsed.get(name, default)
+        return self.parsed
+
+    def get(self, name: str, default: str = "") -> str:
+        value = (self.parsed or self.attributes()).get(name, default)
         return unescape_closed(value) if "&" in value else value
 
     def has(self, name: str) -> bool:
@@ -2357,6 +2360,7 @@ IMPLIED_ENDS = {
     for tag in tags
 }
 
+PAGE_MARGIN = pattern(r"(?i)(?:^| )(?:header|nav|navbar|aside|sidebar|footer)(?: |$)")
 ACCORDION_REACH = 4  # elements from a button that expands something to the panel that it opens
 MIN_CURTAIN = 1000  # characters
 
@@ -2463,6 +2467,8 @@ class TreeBuilder(HTMLParser):
             return False
         for trait in {"tab", "tabpanel", "shrunk"}.intersection(traits):
             self.document.found[trait].append(node)
+        if node.tag == "input" and node.get("type").lower() == "password":
+            self.note_password(node)
         if "opener" in traits:
             self.note_opener(node)
         if node.tag == "script" and "math/tex" in node.source:
@@ -2476,6 +2482,11 @@ class TreeBuilder(HTMLParser):
             return self.full_page or node.has("readonly") or self.open[-1].tag in (*CELLS, "p")
         is_label = node.tag == "title" and self.nearest(["svg"]) > 0
         return is_label or node.tag in ("xmp", "iframe") or node.has("shadowrootmode")
+
+    def note_password(self, node: Node) -> None:
+        """A login box in a site's header or sidebar does not make a login page."""
+        is_aside = any(PAGE_MARGIN.search(f"{outer.tag} {outer.get('id')} {outer.get('class')}") for outer in self.open)
+        self.document.found["password aside" if is_aside else "password"].append(node)
 
     def note_opener(self, node: Node) -> None:
         names = list(map(node.get, OPENERS[:-1]))
@@ -3132,9 +3143,9 @@ class Survey:
             if parent and lead_holder in (parent, parent.parent):
                 features["beside_lead"] = 1
             if parent:  # the make-up of the box around it
-                size = self.text_in(parent)
-                features["box_links"] = (self.linked[parent.end] - self.linked[parent.first]) / size
-                features["box_density"] = math.log(min(300, 1 + size / (parent.end - parent.first)) / 50) / 2
+                around = self.text_in(parent)
+                features["box_links"] = (self.linked[parent.end] - self.linked[parent.first]) / around
+                features["box_density"] = math.log(min(300, 1 + around / (parent.end - parent.first)) / 50) / 2
             if 0 <= headline < number:
                 features["near_headline"] = 1 / (1 + (text[number] - text[headline]) / 1500)
                 features["near_end"] = ((prose[number] - prose[headline]) / (prose[-1] - prose[headline] + 1)) ** 2
@@ -3689,7 +3700,6 @@ def write_blocks(writer: TextWriter, layout: Layout, kept: Sequence[bool]) -> st
 # its method on_NAME if it has one, else by its tables, else by passing through to the children.
 
 MAX_XML_TAGS = 5_000_000  # in one part; a Word file of 3,000 pages has about 3,000,000
-LOCKED = "It is protected by a password or by DRM. Save a copy without protection."
 ENTITY_DECLARATIONS = (b"<!ENTITY", b"!\0E\0N\0T\0I")  # in UTF-8 and UTF-16; entities can expand without bound
 ESCAPED_CHARACTER = pattern(r"_x([0-9A-Fa-f]{4})_")
 CODE_STYLE = pattern(r"(?i)\bcode\b|preformatted|verbatim")
@@ -3741,6 +3751,10 @@ def in_font(font: str, items: list[Item]) -> list[Item]:
     return [item.translate(SYMBOLS) if isinstance(item, str) else item for item in items] if font == "Symbol" else items
 
 
+def locked() -> WebSearchError:
+    return WebSearchError("unreadable", "It is protected by a password or by DRM. Save a copy without protection.", 401)
+
+
 class Package:
     def __init__(self, body: bytes, deadline: Deadline) -> None:
         self.archive = imported("zipfile").ZipFile(io.BytesIO(body))
@@ -3751,7 +3765,7 @@ class Package:
     def read(self, part: str) -> bytes:
         entry = self.archive.getinfo(self.names[unquote(part).lower()])
         if entry.flag_bits & 1:
-            raise WebSearchError("unreadable", LOCKED)
+            raise locked()
         self.room -= entry.file_size
         if self.room < 0 or entry.compress_type not in (0, 8):  # zipfile cannot bound the other methods
             raise WebSearchError("too_large", f"It unpacks to over {MAX_FILE // MB} MB. Split it into smaller files.")
@@ -4433,7 +4447,7 @@ class OpenDocumentReader(XmlReader):
     def read(self) -> Document:
         package = self.package
         if b"encryption-data" in package.read("META-INF/manifest.xml"):
-            raise WebSearchError("unreadable", LOCKED)
+            raise locked()
         content = package.tree("content.xml")
         sheets = (package.tree("styles.xml" * ("styles.xml" in package.names)), content)
         self.styles = {
@@ -4706,19 +4720,20 @@ def vendor_character(error: Any) -> tuple[str, int]:
 
 
 def guessed_codec(body: bytes) -> Any:
-    """By whichever detector came with requests."""
+    """By whichever detector came with requests. It is shown no bare markup, which fits every codec alike."""
+    sample = b"\n".join(line for line in body.replace(b"<", b"\n").splitlines() if not line.isascii())
     with suppress(WebSearchError):
-        guess = imported("charset_normalizer").from_bytes(body, cp_isolation=LEGACY_CODECS.split()).best()
-        return guess and guess.encoding
-    return imported("requests").compat.chardet.detect(body)["encoding"]
+        guesses = imported("charset_normalizer").from_bytes(sample, cp_isolation=LEGACY_CODECS.split(), threshold=0.1)
+        likely = [codec for guess in guesses for codec in guess.could_be_from_charset]
+        return "cp1252" if "cp1252" in likely or not likely else likely[0]  # the web's default, wherever it fits
+    return imported("requests").compat.chardet.detect(sample)["encoding"]
 
 
 def decode(body: bytes, content_type: str) -> str:
     if not (codec := declared_codec(body, content_type)):
         text = body.decode("utf-8", "replace")
-        if 5 * text.count("\ufffd") <= len(body) - len(text) + 5 * body.count(
-            "\ufffd".encode()
-        ):  # but for a stray byte
+        stray_bytes = text.count("\ufffd") - body.count("\ufffd".encode())
+        if 5 * stray_bytes <= len(body) - len(text):  # few, beside the bytes that continue a character
             return text
         codec = codec_for(guessed_codec(body) or "") or "cp1252"
     codecs.register_error(NAME, vendor_character)
@@ -4747,18 +4762,18 @@ def obstacle_in(document: Document, words: str) -> str:
     if (scripted or document.found["input"]) and len(html) < 4 * CHUNK and CHALLENGE.search(evidence):
         return "challenge"
     is_bare = latin_length(words) < FEW_WORDS
-    if any(node.get("type").lower() == "password" for node in document.found["input"]):
+    if document.found["password"] or (document.found["password aside"] and not words):
         if is_bare or SIGN_IN.search(evidence):
             return "login"
-    says_so = WAITING.fullmatch(words) or ASKS_FOR_SCRIPTS.search(words)
-    is_shell = says_so or (is_bare and EMPTY_APP.search(html))
+    asks = ASKS_FOR_SCRIPTS.search(words) and (is_bare or "<noscript" in html)  # else the page may be about scripts
+    is_shell = WAITING.fullmatch(words) or asks or (is_bare and EMPTY_APP.search(html))
     return "javascript" if scripted and is_shell else ""
 
 
 def embedded_articles(document: Document) -> str:
     """The pieces of HTML in the JSON that a script-only page carries, in scripts or in attributes of hidden boxes."""
     values: list[Any] = [node.text() for node in document.found["script"]]
-    values += [value for node in document.found["hidden"] for value in map(node.get, node.parsed or ())]
+    values += [value for node in document.found["hidden"] for value in map(node.get, node.attributes())]
     for value in values:
         if isinstance(value, str) and value.lstrip().startswith("{"):
             values.append(parse_json(value))
@@ -4953,11 +4968,11 @@ def read_book(response: Response, options: FetchOptions, deadline: Deadline) -> 
     part = attribute(package.tree("META-INF/container.xml").find(".//rootfile"), "full-path")
     book = package.tree(part)
     files = {row.get("id"): urljoin("/" + part, row.get("href"))[1:] for row in book.findall("manifest/item")}
-    locked = package.read("META-INF/encryption.xml") if "meta-inf/encryption.xml" in package.names else b""
+    encrypted = package.read("META-INF/encryption.xml") if "meta-inf/encryption.xml" in package.names else b""
     chapters = []
     for name in (files[row.get("idref")] for row in book.findall("spine/itemref")):
-        if name.encode() in locked:
-            raise WebSearchError("unreadable", LOCKED)
+        if name.encode() in encrypted:
+            raise locked()
         deadline.reserve(20 * len(data := package.read(name)))
         chapter = parse_html(decode(data, ""), "", deadline)
         for link in (link for link in chapter.found["a"] if ":" not in link.get("href")):
@@ -4973,7 +4988,7 @@ def read_office(reader: Callable[[Package], Any], response: Response, _: FetchOp
 def read_old_office(response: Response, options: FetchOptions, deadline: Deadline) -> Page:
     is_locked = "EncryptedPackage".encode("utf-16-le") in response.body
     remedy = "It is in an old binary Office format or RTF. Save it as .docx, .xlsx, .pptx or .eml."
-    raise WebSearchError("unreadable", LOCKED if is_locked else remedy)
+    raise locked() if is_locked else WebSearchError("unreadable", remedy)
 
 
 WORD_GAP = 170  # thousandths of the font's size; kerning stays below it
@@ -5013,7 +5028,7 @@ def read_pdf(response: Response, options: FetchOptions, deadline: Deadline) -> P
     imported("logging").getLogger("pypdf").setLevel("CRITICAL")  # its warnings would mix with the audit lines
     reader = imported("pypdf").PdfReader(io.BytesIO(response.body))
     if reader.is_encrypted and not reader.decrypt(""):
-        raise WebSearchError("unreadable", LOCKED)
+        raise locked()
     texts = [deadline.check() or pdf_text(page) for page in reader.pages]  # type: ignore[func-returns-value]
     if not any(texts):
         raise WebSearchError("unreadable", "It is a scan, or has no text. Run it through OCR, such as ocrmypdf.")
@@ -5282,9 +5297,10 @@ QUESTION_WORDS = word_set(
 )
 ASCII_WORDS = {code: code if chr(code).isalnum() else ord(" ") for code in range(128)}
 PLAIN_LETTERS = {"ł": "l", "ø": "o", "đ": "d", "ı": "i", "ى": "ي", "ة": "ه"}  # Unicode does not take these apart
+PLAIN_LETTERS |= {"\u06a9": "\u0643", "\u06cc": "\u064a"}  # Persian's kaf and yeh, as Arabic keyboards type them
 OTHER_LETTER = pattern(f"[{''.join(PLAIN_LETTERS)}]")
-# Readers pass over accents, and the vowel points of Hebrew and Arabic. The vowel signs of Indic scripts make the word.
-IGNORED_MARKS = pattern(r"[\u0300-\u036f\u0591-\u05bd\u05bf-\u05c7\u0640\u064b-\u065f\u0670\u200c\u200d]+")
+# Readers pass over accents, the vowel points of Hebrew and Arabic, and Hindi's nukta. Indic vowel signs make the word.
+IGNORED_MARKS = pattern(r"[\u0300-\u036f\u0591-\u05bd\u05bf-\u05c7\u0640\u064b-\u065f\u0670\u093c\u200c\u200d]+")
 INDIC = r"\u0900-\u0963\u0966-\u0dff\u0f40-\u0fbc"
 UNSPACED = CJK + r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # with Thai, Lao, Burmese and Khmer
 WORD = pattern(rf"[{UNSPACED}]|(?:[^\W_{UNSPACED}]+|[{INDIC}]+)+")  # without spaces, each character stands alone
@@ -6423,6 +6439,7 @@ CREATE TABLE unreadable (url TEXT PRIMARY KEY, source TEXT, stamp TEXT, reason T
 """ + "".join(f'CREATE VIRTUAL TABLE {name} USING fts5(line, content="", tokenize="{TOKENIZER}");' for name in FIELDS)
 DEFINED_NAME = pattern(r"(?m)^(?:\|| *-) [`*]+([\w.]+)")  # code that opens a table row or a list item
 AROUND_A_NAME = pattern(r"^(?:\w+ )?[A-Z]?[\d.]+\.\s|(?:\(| — ).*")  # a heading's number, arguments or subtitle
+JOINT_IN_NAME = pattern(r"(?<=[a-z])(?=[A-Z]|\d{4})")  # BudgetPlan2024
 OPENING = 250  # characters
 CANDIDATES = 50  # pages taken from each field
 FINALISTS = 25  # of those, how many have their density measured, if no more hits are wanted
@@ -6494,7 +6511,8 @@ def words_for(entry: Entry, spans: Sequence[Span]) -> list[str]:
     """A page's text for each of FIELDS."""
     page = entry.page
     lines = word_lines(page, spans, Deadline())
-    known_as = word_line(f"{page.title} {entry.path}")
+    in_parts = [JOINT_IN_NAME.sub(" ", name) for name in entry.path.split("/") if JOINT_IN_NAME.search(name)]
+    known_as = word_line(" ".join([page.title, entry.path, *in_parts]))
     labels = [page.title, *(heading.text for heading in page.headings)]
     defined = [AROUND_A_NAME.sub("", label) for label in labels] + DEFINED_NAME.findall(page.content)
     return [
@@ -6633,14 +6651,16 @@ class Match:
         return set("".join(self.lines).split())
 
     def is_copy_of(self, other: Match) -> bool:
-        """Of the same name and nearly the same words, with no more of the query's, and the same figures."""
+        """Of the same name and nearly the same words, with no more of the query's, and the same answer."""
         if self.lines == other.lines:
             return True
         if self.names.isdisjoint(other.names) or self.covered > other.covered:
             return False
         shared = self.words & other.words
         is_alike = len(shared) >= 0.8 * (len(self.words) + len(other.words) - len(shared))
-        return is_alike and not any(map(str.isdigit, set((self.best_line + other.best_line).split()) - shared))
+        has_other_figures = any(map(str.isdigit, set((self.best_line + other.best_line).split()) - shared))
+        is_amended = 0 < len(set(self.best_line.split()) ^ set(other.best_line.split())) <= 2  # such as by a "not"
+        return is_alike and not has_other_figures and not is_amended
 
     def hit(self, sought: Sought, size: int, job: Deadline) -> SearchResult:
         page, spans = self.copy
@@ -6938,23 +6958,138 @@ def providers_in_use(config: Config, network: Network) -> dict[str, Provider]:
 
 
 # ======================================================================================================================
-# 17. Indexing: filling the index from folders and sites
+# 17. Links that act
+# ======================================================================================================================
+# Pure rules. A crawl may hold an editor's cookie, and on many sites a plain link reverts, locks or signs out. Such a
+# link gives itself away by an attribute, by its words, or by its URL: a verb with something to act on, a command, a
+# one-time token. In doubt it is not followed, and the report lists it. With a login more can go wrong, so more is
+# doubted.
+
+DESTROYS = word_set("edit del delete remove destroy unsubscribe upvote addtocart")
+CHANGES = DESTROYS | word_set("revert rollback restore undo purge")  # also the titles of runbooks
+MAY_CHANGE = CHANGES | word_set(
+    "trash lock unlock watch unwatch subscribe approve reject publish unpublish vote like follow unfollow toggle reset "
+    "cancel close reopen complete enable disable mark diff revisions"
+)
+VERBS = MAY_CHANGE | word_set("archive history")  # alone in a path, these two are nouns
+SHOWS = word_set("view show display")
+OPENS = SHOWS | word_set("read browse list download get")
+PAGE_KINDS = word_set("page article detail details content sitemap")
+COMMAND = pattern(r"(?i)do|\w{0,9}action|act|cmd|command|op|func|task|_?method")
+MODE = pattern(r"(?i)mode|view|type|[^\Wqs]")  # q and s are searches
+ONE_TIME_OR_OLD = pattern(
+    r"(?i)(?!.*(?:page|next)_?token).*(?:token|sectok|nonce|csrf|xsrf|sesskey)|(?:rev|revision|oldid|pageversion)(?:\d|$)"
+)
+URL_WORD = pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+SCRIPT_ENDING = pattern(r"(?i)(?:[_-]?page)?(?:\.(?:php|action|aspx?|jsp|do|cgi))?$")
+IDENTITY = pattern(r"(?!(?:19|20)\d\d$)(?=.*\d)[\da-f-]+")  # a number or a hash, but not a year
+SIGN_OUT = (
+    r"log[ _-]?o(?:ut|ff)|sign[ _-]?out|abmelden|ausloggen|(?:se[ -])?d[ée]connecter|d[ée]connexion"
+    r"|cerrar[ _-]sesi[óo]n|uitloggen"
+)
+SIGN_OUT_PART = pattern(rf"(?i)(?:\w+:)?(?:[a-z]+[._-]?)?(?:{SIGN_OUT})|signoff")  # also user_logout
+SIGN_OUT_WORDS = pattern(rf"(?i)\W*(?:{SIGN_OUT})\b\W*(?:\(.*|(?!of\b)\S+)?")  # perhaps with the user's name
+VERB_ALONE = pattern(rf"(?i)\W*(?:{'|'.join(sorted(MAY_CHANGE))}|löschen|entfernen|supprimer|eliminar)(?: this.*)?\W*")
+ACTION_ATTRIBUTES = {
+    pattern("rel"): pattern(r"(?i)\bnofollow"),
+    pattern(r".*-method"): pattern(r"(?i)^(?:post|put|patch|delete)$"),
+    pattern(r".*-confirm\w*|(?:data-)?hx-(?:post|put|patch|delete)|data-(?:post|remote)"): pattern("^(?!false$)"),
+    pattern("onclick"): pattern(r"(?i)confirm"),
+}
+MAY_BE_MARKED = pattern("nofollow|method|confirm|hx-|data-post|data-remote")  # a quick look first
+
+
+def url_words(text: str) -> list[str]:
+    """deleteItem, delete_item and item/delete are two words each."""
+    return [word.lower() for word in URL_WORD.findall(text.replace("add-to-cart", "addtocart"))] or [""]
+
+
+def is_command(words: Sequence[str], is_vouched_for: bool) -> bool:
+    """The value of do= or action= is an action, unless it says that it shows something."""
+    shows = words[0] in OPENS or words[-1] in SHOWS or "".join(words) in ("", *PAGE_KINDS)
+    return not VERBS.isdisjoint(words) or not (shows or is_vouched_for)
+
+
+def is_action_parameter(name: str, value: str, has_object: bool, is_vouched_for: bool) -> bool:
+    words = url_words(value)
+    if ONE_TIME_OR_OLD.match(name) or SIGN_OUT_PART.fullmatch(name):
+        return True
+    if COMMAND.fullmatch(name):
+        return is_command(words, is_vouched_for)
+    if name.lower() in VERBS or url_words(name)[0] in CHANGES:
+        return value not in ("0", "false")
+    if MODE.fullmatch(name) and (value.lower() in VERBS or SIGN_OUT_PART.fullmatch(value)):
+        return True
+    return has_object and len(words) <= 2 and words[-1] in CHANGES
+
+
+def has_verb_and_object(parts: Sequence[str], has_object: bool, verbs: frozenset[str]) -> bool:
+    """/item/5/delete, /delete-item/5 or /deleteItem.php?id=5, but not /5/how-to-delete-an-item."""
+    *_, before, last = "", "", *parts
+    if IDENTITY.fullmatch(before) and last.lower() in verbs:
+        return True
+    words = url_words(before if IDENTITY.fullmatch(last) else last.partition(".")[0] if has_object else "")
+    return len(words) <= 2 and not verbs.isdisjoint(words)
+
+
+def ends_in_verb(parts: Sequence[str], has_login: bool) -> bool:
+    """/Home/delete or /delete/Home. What follows /wiki is the name of a page, whatever it says."""
+    *_, earlier, before, last = "", "", "", *(part.lower().lstrip("_") for part in parts)
+    verbs = MAY_CHANGE if has_login else DESTROYS
+    is_verb = last.replace("-", "") in verbs or (has_login and last.startswith(("mark-a", "mark_a")))  # mark-as-read
+    follows_verb = before in (CHANGES if has_login else DESTROYS) and "." not in last
+    return (is_verb and before != "wiki") or (follows_verb and earlier != "wiki")
+
+
+def is_action(url: str, has_login: bool, is_listed: bool = False) -> bool:
+    """A manual may well have a page called delete. Without a login, a sitemap's word for that is taken."""
+    path, query = urlsplit(url)[2:4]
+    is_vouched_for = is_listed and not has_login
+    parameters = parse_qsl(query.replace(";", "&"), True)
+    has_object = any(name.lower().endswith("id") and IDENTITY.fullmatch(value) for name, value in parameters)
+    if any(is_action_parameter(name, value, has_object, is_vouched_for) for name, value in parameters):
+        return True
+    parts = [SCRIPT_ENDING.sub("", part) for part in unquote(path).split("/") if part]
+    names = [*(part.removesuffix(".html") for part in parts), *(value for _, value in parameters)]
+    if any(map(SIGN_OUT_PART.fullmatch, names if has_login else parts[-1:] * (not is_listed))):
+        return True
+    if is_vouched_for:
+        return False
+    is_title = ".php/" in path or (path.endswith("/") and not has_login)  # a wiki's page, or a folder of a manual
+    has_verb = not is_title and ends_in_verb(parts, has_login)
+    return has_verb or has_verb_and_object(parts, has_object, VERBS if has_login else CHANGES)
+
+
+def is_marked_as_action(link: Node, url: str) -> bool:
+    """By its attributes, or by its words. A manual's link DELETE leads to a plain address, with nothing to act on."""
+    words = " ".join(link.text().split())[:100]
+    if SIGN_OUT_WORDS.fullmatch(words):
+        return True
+    if VERB_ALONE.fullmatch(words) and ("?" in url or any(map(IDENTITY.fullmatch, url.split("/")[-2:]))):
+        return True
+    names = link.attributes() if MAY_BE_MARKED.search(link.source.lower()) else ()
+    rules = ACTION_ATTRIBUTES.items()
+    return any(key.fullmatch(name) and value.search(link.get(name)) for name in names for key, value in rules)
+
+
+# ======================================================================================================================
+# 18. Indexing: filling the index from folders and sites
 # ======================================================================================================================
 # An Update reads one source, and gives each URL that it meets an outcome: kept, gone or failed. New and changed pages
 # are stored as pending. At the end one rule decides: an update that would lose much of its source is thrown away, and
 # any other is accepted whole. A failure never removes a page.
-# A crawl only reads. It may hold an editor's cookie, and on many sites a plain link reverts, locks or signs out, so it
-# follows no link that is marked or shaped as an action.
 
 WAITING_URL = "waiting"
 KEPT = "kept"
 GONE = "gone"
 LEFT_OUT = "left out"  # gone from this source, though another may want it
 FAILED = "failed"
+WITHDRAWN = (301, 308, 401, 403, 404, 410, 451)
 OWN_PAGES = "pages added from Python"
 SIZE_IN_MESSAGE = pattern(r", [\d,]+ bytes| \(<page_text>.*?</page_text>\)")  # left out, so that reasons add up
-TIME_OR_ID = pattern(r"\b(?=[a-zA-Z:.-]{0,30}\d)[\w:.-]{8,}")
+NAME_OR_FIGURE = pattern(r"[A-Za-z0-9]+(?:-[A-Za-z0-9]+)*|\w")
 PROGRESS_SECONDS = 5
+LINK_TAGS = ("a", "area", "frame", "iframe")
 
 
 class SourceOptions(NamedTuple):
@@ -6975,10 +7110,19 @@ class SourceSummary(NamedTuple):
 
 
 def matches_any(below: str, whole: str, globs: Iterable[str]) -> bool:
-    """A glob names any run of a path's parts below its source, in any case. One with a / may reach above that."""
-    whole = whole.replace("\\", "/")
-    cleaned = (glob.lower().replace("\\", "/").replace("**/", "*").removeprefix("./").strip("/") for glob in globs)
-    return any(fnmatchcase(f"/{whole if '/' in glob else below}/".lower(), f"*/{glob}/*") for glob in cleaned)
+    """A glob names any run of a path's parts below its source, in any case.
+
+    One with a / may start above that, but not end there: tmp/* is not about a source that lies somewhere in /tmp.
+    """
+    below, whole = (f"/{path}/".lower().replace("\\", "/").replace("//", "/") for path in (below, whole))
+    source = whole.removesuffix(below)
+    for typed in globs:
+        glob = typed.lower().replace("\\", "/").replace("//", "/").removeprefix("./").removeprefix("**/").strip("/")
+        for shape in {f"*/{glob}/*", f"*/{glob.replace('/**/', '/')}/*"}:
+            starts_above = "/" in glob and not fnmatchcase(source + "/", shape)
+            if fnmatchcase(whole if starts_above else below, shape):
+                return True
+    return False
 
 
 class Draft:
@@ -7105,6 +7249,22 @@ def updating(path: str) -> Iterator[Draft]:
         raise WebSearchError("setup", f"The index {path} was not changed: {error}. Mend that and run again.") from None
 
 
+def wording(text: str) -> list[str]:
+    """The words, without the times, ids and figures that differ from one copy of a notice to the next."""
+    return [word for word in NAME_OR_FIGURE.findall(LINK_TARGET.sub("]", text)) if word.isalpha()]
+
+
+def notice_in(url: str, old: str, new: str) -> Iterator[str]:
+    """If a page has lost most of its words: what stands in their place, less its own heading and its own name."""
+    known = set(wording(old))
+    if len(known.intersection(wording(new))) <= len(known) / 2:
+        old_lines = set(old.split("\n"))
+        text = "\n".join(line for line in new.split("\n") if line not in old_lines)
+        for name in (urlsplit(url).path, file_name(url), file_name(url).partition(".")[0]):
+            text = text.replace(name, "") if len(name) > 2 else text
+        yield " ".join(wording(text))
+
+
 class Update:
     def __init__(self, draft: Draft, name: str, options: SourceOptions, network: Network, progress: Progress) -> None:
         self.draft = draft
@@ -7116,7 +7276,6 @@ class Update:
         self.next_report = time.monotonic() + PROGRESS_SECONDS
         self.stamps = self.stored("stamp")
         self.digests = self.stored("digest")
-        self.sizes = self.stored("size")
         self.sources = self.stored("source")
         self.owned = {url for url, source in self.sources.items() if source == name}
         self.outcomes: dict[str, str] = {}
@@ -7148,19 +7307,18 @@ class Update:
             response._replace(url=without_fragment(response.url)), FetchOptions(), config, job
         )
         menus = parse_html("<hr>".join(document.menus), "", job)
-        document.found["a"] += menus.found["a"]
+        for tag in LINK_TAGS:
+            document.found[tag] += menus.found[tag]
         dropped = config.mask("\n\n".join([*document.dropped, plain_text([menus.root])]).strip())
         page = page._replace(title=page.title or one_line(file_name(page.url)))
         return Entry(page, config.mask(document.html), dropped, (), stamp, config.mask(path)), document
 
     def note_rewrite(self, url: str, entry: Entry) -> None:
         if self.digests.get(url) not in (None, entry.digest()):
-            text = loose = entry.page.content
-            if not 0.5 < len(text) / self.sizes[url] < 2:  # a notice may name the page, the time or the request
-                for name in (urlsplit(url).path, file_name(url), file_name(url).partition(".")[0]):
-                    loose = loose.replace(name, "") if len(name) > 2 else loose
-                loose = TIME_OR_ID.sub("", loose).replace("/", "")
-            self.rewritten[url] = list({digest_of(text), digest_of(loose)})
+            sql = "SELECT content FROM pages JOIN copies USING (id) WHERE url = ? AND NOT pending"
+            (old,) = self.db.execute(sql, [url]).fetchone()
+            texts = {entry.page.content, *notice_in(url, old, entry.page.content)}
+            self.rewritten[url] = list(map(digest_of, texts))
 
     def store(self, entry: Entry) -> None:
         self.outcomes[entry.page.url] = KEPT
@@ -7231,19 +7389,31 @@ class Update:
 
 NEVER_READ = {
     "It is hidden, or a folder of packages or deleted files.": pattern(
-        r"(?i)\..*|node_modules|__pycache__|__macosx|[$#@]recycle(?:\.bin)?|recycler|system volume information"
+        r"(?i)\..*|node_modules|__pycache__|__macosx|[$#@]?recycle(?:[. ]?bin|[dr])|[#@]recycle|network trash folder"
+        r"|system volume information"
     ),
     "It is a lock file or a temporary file.": pattern(r"(?i)~\$.*|.*~|.*\.(?:tmp|partial(?:-journal)?)|desktop\.ini"),
     "It usually holds secrets.": pattern(
-        r"(?i).*\.(?:env|pem|key|p12|pfx|ppk|jks|kdbx|keytab|tfstate|tfvars|ovpn)(?:\.(?:bak|old|local|backup))?|_netrc"
-        r"|id_(?:rsa|dsa|ecdsa|ed25519)\w*|htpasswd"
-        r"|(?:credentials|secrets?|client_secret.*)(?:\.(?:json|ya?ml|toml|ini|txt))?"
+        r"(?i).*\.(?:env|pem|key|p12|pfx|ppk|jks|kdbx|keytab|tfstate|tfvars|ovpn)(?:\.(?:bak|old|local|backup|json))?"
+        r"|id_(?:rsa|dsa|ecdsa|ed25519)\w*|_netrc|htpasswd|kubeconfig|pgpass\.conf|wp-config\.php"
+        r"|credentials|secrets?|client_secret.*|(?:secret|password|credential)s?\.(?:txt|xlsx?|ods)"
+        r"|(?:.*[._-])?(?:secret|password|credential|accesskey)s?(?:\.\w+)?\.(?:json|ya?ml|toml|ini|csv|xml|properties)"
     ),
 }
 NOT_PAGES = pattern(
     r"(?i).*\.(?:png|jpe?g|gif|webp|svg|ico|woff2?|ttf|mp[34]|webm|zip|t?gz|bz2|xz|7z|exe|dmg|iso|whl|css|min\.js)"
 )
+NOT_A_PAGE = "It is a picture, a recording, an archive or a program."
 PRIVATE_KEY = pattern(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:\s|\\n)+(?:Proc-Type|[A-Za-z0-9+/]{60})")
+
+
+def unfit_name(names: Sequence[str]) -> str:
+    """Why a file with these names in its path is never stored, or ''."""
+    return next((reason for reason, rule in NEVER_READ.items() if any(map(rule.fullmatch, names))), "")
+
+
+def unfit_text(page: Page) -> str:
+    return "It holds a private key." if PRIVATE_KEY.search(page.content) else ""
 
 
 def file_url(path: str) -> str:
@@ -7299,10 +7469,10 @@ class FolderUpdate(Update):
             if is_folder or not target.startswith(self.inside):
                 self.skip(url, "It links to a folder, or to a place outside. Name that as a source too.")
             names += target.removeprefix(self.inside).split(os.sep)
-        if reason := next((reason for reason, rule in NEVER_READ.items() if any(map(rule.fullmatch, names))), ""):
+        if reason := unfit_name(names):
             self.skip(url, reason)
         elif not is_folder and NOT_PAGES.fullmatch(names[0]) and suffix_of(url) not in self.network.config.readers:
-            self.skip(url, "It is a picture, a recording, an archive or a program.")
+            self.skip(url, NOT_A_PAGE)
         return self.skip_by_glob(url, below, path, is_page=not is_folder)
 
     def read_file(self, path: str, url: str, below: str, status: os.stat_result) -> None:
@@ -7314,8 +7484,8 @@ class FolderUpdate(Update):
                 self.read_changed(path, url, below, status.st_size, stamp)
             self.outcomes[url] = KEPT
         except WebSearchError as error:
-            self.skip(url, error.message, GONE if error.kind == "refused" else FAILED)
-            if error.kind == "unreadable" and not self.network.config.readers:
+            self.skip(url, error.message, GONE if error.kind == "refused" or error.status in WITHDRAWN else FAILED)
+            if error.kind == "unreadable" and not error.status and not self.network.config.readers:
                 insert(self.db, "unreadable", url, self.name, stamp, error.message)
         if self.outcomes[url] == KEPT or url in self.digests:
             self.draft.restrict(status)
@@ -7323,18 +7493,17 @@ class FolderUpdate(Update):
     def read_changed(self, path: str, url: str, below: str, size: int, stamp: str) -> None:
         if size > MAX_FILE:
             raise too_large(MAX_FILE)
-        label = {"csv": "text/csv", "tsv": "text/tab-separated-values"}.get(suffix_of(url))
+        label = (SUFFIXES | {"csv": "text/csv", "tsv": "text/tab-separated-values"}).get(suffix_of(url), "text/x-any")
         with open(path, "rb") as file:
-            response = Response(
-                url, 200, {"content-type": label or SUFFIXES.get(suffix_of(url), "text/x-any")}, file.read(size)
-            )
+            response = Response(url, 200, {"content-type": label}, file.read(size))
         job = Deadline()
         with job.held:
             entry = self.entry(response, below, stamp, job)[0]
         page = entry.page
-        if page.obstacle or not page.content.strip() or PRIVATE_KEY.search(page.content):
-            lacking = "It holds a private key." if page.content.strip() else "It has no text."
-            raise WebSearchError("refused", OBSTACLES.get(page.obstacle, lacking))
+        if page.obstacle or not page.content.strip():
+            raise WebSearchError("refused", OBSTACLES.get(page.obstacle, "It has no text."))
+        if reason := unfit_text(page):
+            raise WebSearchError("refused", reason)
         self.note_rewrite(url, entry)
         self.store(entry)
 
@@ -7343,46 +7512,14 @@ CRAWL_REQUESTS = 4  # at a time
 MAX_SITEMAPS = 1000
 MAX_SITEMAP = 50 * MB
 MAX_SILENCES = 20  # after this many pages in a row without an answer, a site is taken to be down
-WITHDRAWN = (301, 308, 401, 403, 404, 410)
-CHANGES = "edit|del|delete|remove|destroy|revert|rollback|restore|undo|purge|unsubscribe|upvote|add-?to-?cart"
-# These name ordinary pages too, so in a path they count only with a login.
-MAY_CHANGE = (
-    "trash|lock|unlock|watch|unwatch|subscribe|approve|reject|publish|unpublish|archive|vote|like|follow|unfollow"
-    "|toggle|reset|cancel|close|reopen|diff|history|revisions"
-)
-# In a query: a command, unless it is one to show something; a one-time token; an old version; a verb as name or value.
-ACTION_QUERY = pattern(
-    r"(?i)(?:^|[&;])(?:(?:do|\w{0,9}action|act|cmd|command|op|task|_?method)=(?!(?:view|show|read|display|browse|list"
-    r"|download|get|page|\d*)(?:[&;]|$))|[\w-]{0,30}(?:token|sectok|nonce|csrf|xsrf|sesskey)[\w-]{0,30}="
-    rf"|(?:rev|revision|oldid|pageversion)[=\d]|(?:{CHANGES}|{MAY_CHANGE}|log_?o(?:ut|ff))(?:[=&;]|$)"
-    rf"|(?:\w|mode|view|type)=(?:{CHANGES}|{MAY_CHANGE}|log_?o(?:ut|ff))(?:[&;]|$))"
-)
-SCRIPT_ENDING = r"(?:[_-]?page)?(?:\.(?:php|action|aspx?|jsp|do|cgi))?"
-NOT_A_TITLE = r"(?<!\.php)(?<!/wiki)"  # what follows those is the name of a wiki's page, whatever it says
-CHANGING_PATH = pattern(rf"(?i){NOT_A_TITLE}/_?(?:{CHANGES}){SCRIPT_ENDING}(?:/[^/.]+)?$|/\d+/(?:{CHANGES})/$")
-DOUBTFUL_PATH = pattern(rf"(?i){NOT_A_TITLE}/(?:{CHANGES}|{MAY_CHANGE}){SCRIPT_ENDING}(?:/\d+)?/?$")
-SIGN_OUT = pattern(
-    r"(?i)(?:\b|_|user|do)(?:log|sign)[ _-]?o(?:ut|ff)(?![\w -]*\.(?:html?|md|pdf))(?:\b|_)|abmelden|déconnexion"
-)
-ACTION_ATTRIBUTE = pattern(
-    r"(?i)\s(?:data-(?:\w+-)?(?:method\s*=\W*(?!\W*get)|confirm|remote|post)|(?:data-)?hx-(?:post|put|patch|delete)"
-    r"|onclick\s*=[^>]*confirm|rel\s*=[\w\s\"']*nofollow)"
-)
+VERSION = pattern(r"(?i)[vr]|ver|\w*(?:version|rev|print)\w*")  # parameters that give another state of a page
 PAGING = word_set("page p paged start offset from pagefrom")
 ROBOTS_TOKEN = pattern(r"(?i)(?:\b([\w-]{1,40}): ?)?\b(noindex|nofollow|none)\b")
+SITEMAP_INDEX = pattern(r"<(?:\w+:)?sitemapindex")
 SITEMAP_ADDRESS = pattern(
-    r"""(?m)<(?!image:|video:)(?:\w+:)?(?:loc|link)>\s*(?:<!\[CDATA\[\s*)?([^<\s]+?)(?:\s*\]\]>)?\s*</"""
+    r"""(?m)<(?!image:|video:)(?:\w+:)?(?:loc|link)(?:\s+xmlns[^<>]*)?>\s*(?:<!\[CDATA\[\s*)?([^<\s]+?)(?:\s*\]\]>)?\s*</"""
     r"""|<(?:\w+:)?link\s(?![^<>]*rel=["'](?!alternate))[^<>]*?href=["']([^"']+)|^\W{0,3}(https?://[^<\s]+)\s*$"""
 )
-
-
-def is_action(url: str, has_login: bool, is_listed: bool = False) -> bool:
-    """A manual may well have a page called delete. Without a login, a sitemap's word for that is taken."""
-    path, query = urlsplit(unquote(url))[2:4]
-    if has_login and (DOUBTFUL_PATH.search(path) or SIGN_OUT.search(f"{path} {query}")):
-        return True
-    is_changing = CHANGING_PATH.search(path) or SIGN_OUT.search(path.rpartition("/")[2])
-    return bool(ACTION_QUERY.search(query) or (is_changing and (has_login or not is_listed)))
 
 
 def parameters_of(url: str) -> set[tuple[str, str]]:
@@ -7403,6 +7540,27 @@ class Visit(NamedTuple):
     detoured: bool = False
     canonical: str = ""
     marks: frozenset[str] = frozenset()  # noindex, nofollow
+    actions: Sequence[str] = ()  # links that are marked as such
+
+
+def links_in(document: Document, page: Page) -> tuple[list[str], list[str]]:
+    """Those that may be followed, and those that are marked as actions."""
+    base = document.base(page.url)
+    if not document.html:
+        return [join_url(base, target[2:-1]) for target in LINK_TARGET.findall(page.content)], []
+    plain: list[str] = []
+    marked: list[str] = []
+    for node in (node for tag in LINK_TAGS for node in document.found[tag]):
+        url = join_url(base, without_fragment(node.get("href") or node.get("src")))
+        (marked if is_marked_as_action(node, url) else plain).append(url)
+    return plain, marked
+
+
+def robots_marks(document: Document, header: str) -> frozenset[str]:
+    stated = [node.get("content") for node in document.found["meta"] if node.get("name").lower() in ("robots", NAME)]
+    tokens = ROBOTS_TOKEN.findall(",".join([*stated, header]).lower())
+    marks = frozenset(mark for agent, mark in tokens if agent in ("", NAME))
+    return word_set("noindex nofollow") if "none" in marks else marks
 
 
 class CrawlDownloader(Downloader):
@@ -7424,7 +7582,7 @@ class CrawlDownloader(Downloader):
 class Crawl(Update):
     """Follows links and sitemaps under the start URL's own site and folder."""
 
-    SAVED = ("outcomes", "reasons", "aliases", "rewritten", "texts", "canonicals", "folder", "heeds_marks", "listed")
+    SAVED = ("outcomes", "reasons", "aliases", "rewritten", "texts", "canonicals", "folder", "blanket_marks", "listed")
 
     def read(self) -> None:
         network = self.network
@@ -7436,8 +7594,9 @@ class Crawl(Update):
         self.texts: dict[str, str] = {}  # the first URL to give each text, by its digest
         self.canonicals: dict[str, str] = {}  # for pages that name another URL as their true one
         self.folder = ""  # the URL that all pages start with, once the start page is known
-        self.heeds_marks = True  # not if the site marks even its start page noindex or nofollow
-        self.listed: list[str] = []  # pages of the sitemaps that look like actions
+        self.blanket_marks: list[str] = []  # those that even the start page has, and that so say nothing
+        self.listed: dict[str, bool] = {}  # pages of the sitemaps that look like actions
+        self.passed_over: dict[str, str] = {}
         self.silences = 0
         (saved,) = self.db.execute("SELECT max(progress) FROM sources WHERE name = ?", [self.name]).fetchone()
         for name in self.SAVED if saved else ():
@@ -7445,6 +7604,7 @@ class Crawl(Update):
         self.waiting = deque(url for url, outcome in self.outcomes.items() if outcome == WAITING_URL)
         self.run(network.config.max_pages - Counter(self.outcomes.values())[KEPT])
         self.fold_copies()
+        self.reasons |= {url: reason for url, reason in self.passed_over.items() if url not in self.outcomes}
 
     def run(self, room: int) -> None:
         next_save = math.inf  # nothing is new
@@ -7480,9 +7640,12 @@ class Crawl(Update):
         self.db.execute("UPDATE sources SET progress = ? WHERE name = ?", [state, self.name])
         self.db.executescript("BEGIN")  # which first commits
 
+    def is_inside(self, url: str) -> bool:
+        return unquote(url).startswith(unquote(self.folder))
+
     def objection(self, url: str) -> str:
-        if not url.startswith(self.folder):
-            return "It is outside the site or folder being indexed."
+        if not self.is_inside(url):
+            return f"It is outside {self.folder}."
         if without_fragment(url) != self.name and is_action(url, self.has_login, url in self.listed):
             return "It is an action, an old version or a sign-out, not a page."
         return ""
@@ -7504,40 +7667,30 @@ class Crawl(Update):
     def visit(self, url: str, job: Deadline) -> Visit:
         conditions = parse_json(self.stamps.get(url) or "{}") if self.folder else {}
         response = self.download(self.downloader, url, HTML_FIRST | as_object(conditions), job)
-        if response.status == NOT_MODIFIED:
+        if response.status == NOT_MODIFIED and "x-robots-tag" not in response.headers:
             return Visit(None)
+        if response.status == NOT_MODIFIED:  # the text is the same, but what may be done with it may not be
+            response = self.download(self.downloader, url, HTML_FIRST, job)
         headers = response.headers
+        mask = self.network.config.mask
         stamp = present({"If-None-Match": headers.get("etag"), "If-Modified-Since": headers.get("last-modified")})
-        landed = self.network.config.mask(response.url)
-        path = unquote(landed.removeprefix(self.folder or landed.rpartition("/")[0]))
+        landed = mask(response.url)
+        path = unquote(landed).removeprefix(unquote(self.folder or landed.rpartition("/")[0]))
         entry, document = self.entry(response, path, json.dumps(stamp) if stamp else "", job)
-        base = document.base(entry.page.url)
-        links: dict[bool, list[str]] = {True: [], False: []}
-        for node in (node for tag in ("a", "area", "frame", "iframe") for node in document.found[tag]):
-            signs_out = self.has_login and SIGN_OUT.fullmatch(node.text().strip())
-            is_marked = bool(signs_out or ACTION_ATTRIBUTE.search(node.source))
-            links[is_marked].append(join_url(base, without_fragment(node.get("href") or node.get("src"))))
-        if not document.html:
-            links[False] = [join_url(base, target[2:-1]) for target in LINK_TARGET.findall(entry.page.content)]
+        page = entry.page
         named = (node.get("href") for node in document.found["link"] if node.get("rel").lower() == "canonical")
-        canonical = next((without_fragment(join_url(base, href)) for href in named), "")
-        stated = [
-            node.get("content") for node in document.found["meta"] if node.get("name").lower() in ("robots", NAME)
-        ]
-        tokens = ROBOTS_TOKEN.findall(",".join([*stated, headers.get("x-robots-tag", "")]).lower())
-        marks = {mark for agent, mark in tokens if agent in ("", NAME)}
-        marks = {"noindex", "nofollow"} if "none" in marks else marks
-        if canonical and page_identity(canonical) == page_identity(entry.page.url):
-            marks = set()  # a wiki marks a page that was just edited, to deter spam, yet vouches for it
-        entry = entry._replace(
-            links=[link for link in dict.fromkeys(links[False]) if self.network.config.mask(link) == link]
-        )
-        return Visit(entry, response.detoured, canonical, frozenset(marks))
+        canonical = next((without_fragment(join_url(document.base(page.url), href)) for href in named), "")
+        marks = robots_marks(document, headers.get("x-robots-tag", ""))
+        if canonical and page_identity(canonical) == page_identity(page.url):
+            marks = frozenset()  # a wiki marks a page that was just edited, to deter spam, yet vouches for it
+        links, actions = links_in(document, page)
+        entry = entry._replace(links=[link for link in dict.fromkeys(links) if mask(link) == link])
+        return Visit(entry, response.detoured, canonical, marks, actions)
 
     def take(self, url: str, visit: Visit | WebSearchError) -> None:
         is_silent = isinstance(visit, WebSearchError) and visit.kind in ("timeout", "network", "rate_limit")
         self.silences = self.silences + 1 if is_silent else 0
-        links: Iterable[str] = ()
+        links: Sequence[str] = ()
         if isinstance(visit, WebSearchError):
             self.skip(url, visit.message, GONE if visit.status in WITHDRAWN else FAILED)
         elif visit.entry is None:
@@ -7551,8 +7704,9 @@ class Crawl(Update):
             self.begin(visit.entry if isinstance(visit, Visit) and self.outcomes[url] != FAILED else None)
         for link in links:
             self.consider(link)
+        self.pass_over([link for link in links if not self.is_inside(link)], f"It is outside {self.folder}.")
 
-    def take_page(self, url: str, visit: Visit, entry: Entry) -> Iterable[str]:
+    def take_page(self, url: str, visit: Visit, entry: Entry) -> Sequence[str]:
         """Store a page, or say why not. Gives the links to follow."""
         page = entry.page
         has_moved = page_identity(url) != page_identity(page.url)
@@ -7560,22 +7714,31 @@ class Crawl(Update):
         if visit.detoured and has_moved and (url in self.digests or is_elsewhere):
             self.skip(url, "It redirects elsewhere for the time being, so its older copy was kept.", FAILED)
             return ()
-        self.heeds_marks &= bool(self.folder or not visit.marks)
-        marks = visit.marks if self.heeds_marks else ()
+        if not self.folder:
+            self.blanket_marks = sorted(visit.marks)
+        marks = visit.marks.difference(self.blanket_marks)
+        self.pass_over(visit.actions, "Its link is marked nofollow, or as an action.")
+        # These are stored with the page, and followed again while it is unchanged.
+        links = [link for link in entry.links if not (visit.marks and is_view_of(link, page.url))]
+        links = [] if "nofollow" in marks or page.obstacle == "login" else [visit.canonical, *links]
         if page.obstacle:
             self.skip(url, OBSTACLES[page.obstacle], FAILED)
         elif "noindex" in marks:
             self.skip(url, "It is marked noindex.", GONE)
         elif not page.content.strip():
             self.skip(url, "It has no text.", GONE if entry.html else FAILED)
+        elif reason := unfit_text(page) or ("" if entry.html else unfit_name(entry.path.split("/"))):
+            self.skip(url, reason, GONE)
         elif not self.skip_by_glob(url, entry.path, unquote(url)):
-            stored_as = self.keep(url, entry, visit.canonical)
+            stored_as = self.keep(url, entry._replace(links=links), visit.canonical)
             if is_view_of(page.url, stored_as):
                 return ()  # the same page again, as with a session id, which would give each link anew
-        if "nofollow" in marks or page.obstacle == "login":
-            return ()
-        unwanted = {link for link in entry.links if visit.marks and is_view_of(link, page.url)}
-        return [link for link in [visit.canonical, *entry.links] if link not in unwanted]
+        return links
+
+    def pass_over(self, links: Iterable[str], reason: str) -> None:
+        """Note links on this site that are not followed. Another page may yet lead there."""
+        site = urljoin(self.folder or self.name, "/")
+        self.passed_over |= {link: reason for link in links if link.startswith(site)}
 
     def keep(self, url: str, entry: Entry, canonical: str) -> str:
         """Store each text once, and lead the other URLs that gave it there. Gives the URL that it is stored under."""
@@ -7593,50 +7756,56 @@ class Crawl(Update):
     def fold_copies(self) -> None:
         """Believe rel=canonical only where the other page bears it out: some sites point every page at their home."""
         sql = "SELECT title, content FROM pages JOIN copies USING (id) WHERE url = ? ORDER BY pending DESC"
+
+        def title_and_words(url: str) -> tuple[str, set[str]]:
+            title, text = self.db.execute(sql, [url]).fetchone()
+            return title, set(word_line(text).split())
+
         for url, canonical in self.canonicals.items():
             target = self.aliases.get(canonical, canonical)
-            if target != url and self.outcomes.get(target) == KEPT:
-                (title, text), (true_title, true_text) = (self.db.execute(sql, [at]).fetchone() for at in (url, target))
-                words = set(word_line(text).split())
-                is_alike = len(words & set(word_line(true_text).split())) > 0.8 * len(words)
-                if title == true_title and (is_alike or is_view_of(url, target)):
-                    self.draft.remove("url = ? AND pending", url)
-                    self.rewritten.pop(url, None)
-                    self.aliases = {alias: target if to == url else to for alias, to in self.aliases.items()} | {
-                        url: target
-                    }
-                    self.outcomes[url] = GONE
+            if target == url or self.outcomes.get(target) != KEPT:
+                continue
+            title, words = title_and_words(url)
+            true_title, true_words = title_and_words(target)
+            is_version = is_view_of(url, target) and any(VERSION.fullmatch(name) for name, _ in parameters_of(url))
+            if title == true_title and (is_version or len(words & true_words) > 0.8 * len(words)):
+                self.draft.remove("url = ? AND pending", url)
+                self.rewritten.pop(url, None)
+                self.aliases |= {alias: target for alias, to in [*self.aliases.items(), (url, url)] if to == url}
+                self.outcomes[url] = GONE
 
     def begin(self, start: Entry | None) -> None:
         """The start page has answered, or failed. Fix the folder, and add the sitemaps' pages and the older ones."""
         levels = zip(*(url.split("/")[:-1] for url in self.owned))
         known = "".join(names[0] + "/" for names in takewhile(lambda names: len(set(names)) == 1, levels))
-        self.folder = (
-            start_folder(self.name, start.page.url, start.links)
-            if start
-            else known
-            if known.count("/") > 2
-            else self.name
-        )
+        if start:
+            self.folder = start_folder(self.name, start.page.url, start.links)
+        else:
+            self.folder = known if known.count("/") > 2 else self.name
         listed = list(self.sitemap_links()) if start else []
-        self.listed = [url for url in listed if CHANGING_PATH.search(url) or SIGN_OUT.search(url)]
+        self.listed = {url: True for url in listed if is_action(url, False)}
         for url in listed + [url for url, source in self.sources.items() if source != OWN_PAGES]:
             self.consider(url)
 
     def consider(self, link: str) -> None:
         with suppress(WebSearchError):
             url = link if link in self.outcomes else without_fragment(clean_url(link))
-            if url in self.outcomes or not url.startswith(self.folder) or NOT_PAGES.fullmatch(urlsplit(url).path):
+            if url in self.outcomes or not self.is_inside(url):
                 return
-            if reason := self.objection(url):
+            below = unquote(url).removeprefix(unquote(self.folder))
+            if NOT_PAGES.fullmatch(urlsplit(url).path):
+                self.pass_over([url], NOT_A_PAGE)
+            elif reason := self.objection(url):
                 self.skip(url, reason)
-            elif not self.skip_by_glob(url, unquote(url.removeprefix(self.folder)), unquote(url), is_page=False):
+            elif not self.skip_by_glob(url, below, unquote(url), is_page=False):
                 self.outcomes[url] = WAITING_URL
                 self.waiting.append(url)
 
     def sitemap_links(self) -> Iterator[str]:
         site = urljoin(self.folder, "/")
-        downloader = CrawlDownloader(self.network, lambda url: "It is an action." * is_action(url, self.has_login))
+        downloader = CrawlDownloader(
+            self.network, lambda url: "It is an action." * is_action(url, self.has_login, True)
+        )
         downloader.limit = MAX_SITEMAP
         downloader.pacer = self.downloader.pacer
         downloader.robots_files = self.downloader.robots_files
@@ -7654,13 +7823,10 @@ class Crawl(Update):
                     self.skip(address, f"This sitemap was not read. {error}", FAILED)
                 continue
             text = body.decode(declared_codec(body, "") or "utf-8", "replace")
-            found = [unescape_closed("".join(groups)) for groups in SITEMAP_ADDRESS.findall(text)]
-            if "sitemapindex" in text[:2000]:
-                maps += [
-                    url
-                    for url in dict.fromkeys(found)
-                    if url.startswith((site, urljoin(address, "/"))) and url not in maps
-                ]
+            found = [join_url(address, unescape_closed("".join(groups))) for groups in SITEMAP_ADDRESS.findall(text)]
+            if SITEMAP_INDEX.search(text):
+                near = [url for url in dict.fromkeys(found) if url.startswith((site, urljoin(address, "/")))]
+                maps += [url for url in near if url not in maps]
             elif not HTML_START.match(text):
                 yield from found
 
@@ -7684,6 +7850,13 @@ def source_name(source: object) -> str:
     return text if text == OWN_PAGES else file_url(os.path.abspath(os.path.expanduser(text)))
 
 
+def split_globs(text: str) -> list[str]:
+    if ", " in text and "*" not in text:
+        problem = f"{text!r} may be one name or several."
+        raise WebSearchError("invalid", f"{problem} Write ? for a comma in a name, and no space after one in a list.")
+    return text.split(",")
+
+
 def read_options(given: Json) -> Json:
     """A source's options as they were typed. Those not given stay as they are remembered."""
     options: Json = {}
@@ -7693,8 +7866,8 @@ def read_options(given: Json) -> Json:
         if name == "address" and value is not None:
             options[name] = value and clean_url(value, ("http", "https", "file")).rstrip("/")
         elif value is not None:
-            globs = ",".join([value] if isinstance(value, str) else value).split(",")
-            options[name] = list(filter(None, map(unquoted, globs)))
+            globs = [value] if isinstance(value, str) else value
+            options[name] = list(filter(None, (unquoted(glob) for text in globs for glob in split_globs(text))))
     return options
 
 
@@ -7717,6 +7890,10 @@ class Index:
         names = list(map(self.checked_name, sources))
         if options.get("address") and (len(names) != 1 or not names[0].startswith("file:")):
             raise WebSearchError("invalid", "--as gives one folder its address. Name that one folder with it.")
+        if options and not names:
+            raise WebSearchError(
+                "invalid", "--include and --exclude replace a source's own. Name the source with them."
+            )
         with updating(self.path) as draft:
             known = {name: json.loads(text) for name, text in draft.db.execute("SELECT name, options FROM sources")}
             for name in known.keys() - set(names) if options.get("address") else ():
@@ -7755,7 +7932,9 @@ class Index:
             for url, title, text in pages:
                 if not all(isinstance(part, str) for part in (url, title, text)) or not text.strip():
                     raise WebSearchError("invalid", "A page needs its URL, its title and some text, each as a str.")
-                page = text_page(text, without_fragment(clean_url(url, ("http", "https", "file"))), Deadline())
+                if "#" in url:
+                    raise WebSearchError("invalid", "A #fragment does not tell pages apart. Use a URL without one.")
+                page = text_page(text, clean_url(url, ("http", "https", "file")), Deadline())
                 page = page._replace(title=one_line(title), media_type="text/markdown")
                 update.store(Entry(masked(page, self.network.config)))
             update.finish(accept_removals=True, verbose=False)
@@ -7781,7 +7960,7 @@ class Index:
 
 
 # ======================================================================================================================
-# 18. Client: the Python API
+# 19. Client: the Python API
 # ======================================================================================================================
 # A Client owns all that changes while the program runs: the providers with their pacing, and the caches. A fetch is
 # answered from the index, from the cache or from the site. A search is a race among the providers.
@@ -8057,7 +8236,7 @@ def extract(html: str | bytes, url: str = "", format: str = "markdown", full_pag
 
 
 # ======================================================================================================================
-# 19. Tools: their arguments, and how results are written for a model
+# 20. Tools: their arguments, and how results are written for a model
 # ======================================================================================================================
 # A tool is one row of TOOLS: its parameters, and a function from arguments to text. In that text our own words come
 # first, and all that a site or a provider chose stands between page_ marks that it cannot close.
@@ -8525,7 +8704,7 @@ def run_tool(name: str, given: Json, context: Context) -> Outcome:
 
 
 # ======================================================================================================================
-# 20. MCP: JSON-RPC messages in, replies out
+# 21. MCP: JSON-RPC messages in, replies out
 # ======================================================================================================================
 # The protocol has two eras. In LegacyEra a client shakes hands first; in ModernEra each request carries its version.
 # era_of picks one for each request, and the Server knows nothing more of the difference. Server.receive answers at once
@@ -8798,7 +8977,7 @@ class Server:
 
 
 # ======================================================================================================================
-# 21. Transports: stdio and Streamable HTTP
+# 22. Transports: stdio and Streamable HTTP
 # ======================================================================================================================
 # Each moves bytes to and from the Server, and gives each tool call a thread. On SIGTERM each stops taking messages,
 # lets the calls in flight finish, and returns.
@@ -9115,7 +9294,7 @@ def serve_http(server: Server) -> None:
 
 
 # ======================================================================================================================
-# 22. Doctor
+# 23. Doctor
 # ======================================================================================================================
 # Shows the settings in force, tries each provider, and prints a client configuration that repeats them.
 
@@ -9211,7 +9390,7 @@ def doctor(client: Client, url: str | None, say: Progress) -> bool:
 
 
 # ======================================================================================================================
-# 23. Command line
+# 24. Command line
 # ======================================================================================================================
 # The flags come from Config and from TOOLS, so the command and the server cannot drift apart.
 
