@@ -1039,7 +1039,7 @@ MARKDOWN = {
     # R29: tables
     (
         "<table><tr><th colspan=2>Size<th>Cost<tr><td>r|w<td>x<br>y<td>9</table>"
-    ): "| Size |  | Cost |\n| --- | --- | --- |\n| r\\|w | x<br>y | 9 |",
+    ): "| Size | Size | Cost |\n| --- | --- | --- |\n| r\\|w | x<br>y | 9 |",
     "<table><tr><td rowspan=2>a<td>b<tr><td>c</table>": "| a | b |\n| --- | --- |\n| a | c |",
     "<table role=presentation><tr><td>a<td>b<tr><td>c<td>d</table>": "a\n\nb\n\nc\n\nd",
     "<table>stray<tr><td>a<td>b<tr><td>c<td>d</table>": "stray\n\na\n\nb\n\nc\n\nd",
@@ -1701,7 +1701,7 @@ WORD = {
             ],
             ["<tcPr><vMerge/></tcPr><p/>", para("b"), "<p/>"],
         ),
-        "| R&D |  | Cost |\n| --- | --- | --- |\n| **a** |  | 1. x<br>2. y |\n| a | b |  |",
+        "| R&D | R&D | Cost |\n| --- | --- | --- |\n| **a** |  | 1. x<br>2. y |\n| a | b |  |",
     ),
     "a text box once": (
         para(f"<r><AlternateContent><Choice>{BOX}</Choice><Fallback>{BOX}</Fallback></AlternateContent></r>"),

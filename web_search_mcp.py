@@ -1723,8 +1723,14 @@ BREAK = "\0"  # stands for <br> while white space is folded
 GAP = "\1"  # the edge of a box within a line: a space, unless punctuation is beside it
 ATTRIBUTE = pattern(r"""([^\s=/]+)(?:\s*=\s*(?:"([^"]*)"|'([^']*)'|(\S*)))?""")
 CLOSED_REFERENCE = pattern(r"&#?\w{1,32};")  # without its ; the copy in ?a=1&copy=2 would be a copyright sign
+ENDLESS_NUMBER = pattern(r"&#[0-9]{12,}")  # int() refuses very long ones
+ANY_TAG = pattern(r"<[^>]*>?\s*")
 LEADING_NUMBER = pattern(r"\s*(-?[0-9]{1,9})")
 STYLE_NOISE = pattern(r"(?s)\s+|/\*.*?(?:\*/|$)|!\s*important")
+
+
+def unescaped(text: str) -> str:
+    return unescape(ENDLESS_NUMBER.sub("&#xfffd", text))
 
 
 def unescape_closed(text: str) -> str:
@@ -1847,9 +1853,11 @@ IDLE_GAP = pattern(r"\x01(?:(?<=[(\[“„‘$€£¥]\x01)\x01*|\x01*(?=[,;:!?)
 UNSEEN_IN_TEXT = pattern(INVISIBLE.pattern.replace(r"\x00-", r"\x04-"))  # the first four are our own marks
 BLANK_LINES = pattern(r"\n{3,}")
 # Highlighters and themes name the parts of a listing that are not code.
-GUTTER = pattern(r"(?i)gutter|line-?n(?:o|um)|\blnt?\b|blob-num|select-none|user-select: ?none|unselectable")
+GUTTER = pattern(r"(?i)gutter|line-?n(?:o|um)|-nums\b|\blnt?\b|blob-num|select-none|user-select: ?none|unselectable")
 NUMBERS_ONLY = pattern(r"[\s\d.:|\x01]*")
-LISTING_CHROME = pattern(r"(?i)(?:\b|_)(?:copy|clipboard|toolbar|lang(?:uage)?-(?:label|name|badge))")
+LISTING_CHROME = pattern(r"(?i)(?:\b|_)(?:copy|clipboard|toolbar|popup|lang(?:uage)?-(?:label|name|badge))")
+LINE_CLASS = pattern(r"""class=["']?(?:code-)?line(?:["' ]|$)""")
+CHANGED_LINE = pattern(r"diff[ -](add|remove)")
 
 
 def gather(items: Iterable[Item], pieces: list[str]) -> int:
@@ -1910,28 +1918,43 @@ def is_gutter(node: Node) -> bool:
 
 def is_chrome(node: Node) -> bool:
     """Whether an element of a code listing is no part of the code."""
-    is_label = LISTING_CHROME.search(node.source) and LISTING_CHROME.search(node.get("class")) and len(node.text()) < 20
+    named = LISTING_CHROME.search(node.source) and LISTING_CHROME.search(node.get("class"))
+    is_label = named and (len(node.text()) < 20 or named[0] == "popup")
     return node.tag == "button" or (node.tag != "code" and bool(is_label or is_gutter(node)))
+
+
+def is_title_bar(node: Node, parent: Node) -> bool:
+    """A short box with a button, before the box that holds the code."""
+    is_like_one = node.is_block and parent.children[0] is node and len(node.text()) < 40 and node.find("button")
+    return bool(is_like_one and not node.find("code") and parent.find("code"))
+
+
+def is_line(node: Node) -> bool:
+    return node.tag not in CELLS and (node.is_block or bool(LINE_CLASS.search(node.source)))
 
 
 def gather_code(node: Node, pieces: list[str]) -> None:
     """Code exactly as shown. Highlighters wrap lines in boxes, with or without a newline between them."""
-    after_line = False
+    line = None  # the one that has just ended
     for item in node.children:
         if isinstance(item, str):
-            pieces += filter(None, [(item.removeprefix("\n") if after_line else item).replace(GAP, "")])
+            pieces += filter(None, [(item.removeprefix("\n") if line else item).replace(GAP, "")])
         elif item.tag == "br":
-            pieces.append("\n")
-        elif item.is_block and item.tag not in CELLS and not is_chrome(item):
-            if pieces and not pieces[-1].endswith("\n"):
-                pieces.append("\n")
-            start = len(pieces)
-            gather_code(item, pieces)
-            if len(pieces) == start or not pieces[-1].endswith("\n"):
-                pieces.append("\n")
-        elif not (item.source or item.tag == "button") or not is_chrome(item):
-            gather_code(item, pieces)
-        after_line = isinstance(item, Node) and item.is_block
+            pieces += [] if line and not line.is_block else ["\n"]
+        elif not (item.source or item.tag == "button") or not (is_chrome(item) or is_title_bar(item, node)):
+            (gather_line if is_line(item) else gather_code)(item, pieces)
+        line = item if isinstance(item, Node) and is_line(item) else None
+
+
+def gather_line(node: Node, pieces: list[str]) -> None:
+    if pieces and not pieces[-1].endswith("\n"):
+        pieces.append("\n")
+    start = len(pieces)
+    if (change := CHANGED_LINE.search(node.source)) and not node.text().startswith(("+", "-")):
+        pieces.append("+" if change[1] == "add" else "-")
+    gather_code(node, pieces)
+    if len(pieces) == start or not pieces[-1].endswith("\n"):
+        pieces.append("\n")
 
 
 def code_text(node: Node) -> str:
@@ -1968,6 +1991,9 @@ MATHML_ROWS = {  # what stands before, between and after any number of children
     **dict.fromkeys(("mtr", "mlabeledtr"), ("", " & ", "")),
     **dict.fromkeys(word_set("math script semantics mrow mi mn mo ms mtd mstyle mpadded merror"), ("", "", "")),
 }
+TEX_SIGNS = str.maketrans(  # those that mean something else in TeX, and operators that show nothing
+    {sign: "\\" + sign for sign in "{}%&#$"} | {"\\": r"\backslash ", "\u2061": " ", "\u2062": "·", "\u2064": "+"}
+)
 NO_BAR = pattern(r"0*\.?0*[a-z%]{0,2}")
 TEX_ATTRIBUTES = ("data-math", "data-formula", "data-tex", "data-latex", "data-equation")
 STACKED = pattern(r"vlist|frac|sup|sub|sqrt|table|clip")  # in a drawn formula, the order of the text misleads
@@ -1977,6 +2003,8 @@ def tex(node: Node) -> str:
     """MathML as TeX. An element that TeX has no word for keeps its own name, so that it cannot be misread."""
     parts = [tex(child) for child in node.elements()] or [node.text() if node.tag == "mtext" else node.text().strip()]
     tag = "barless" if NO_BAR.fullmatch(node.get("linethickness", "1")) else node.tag.rpartition(":")[2]
+    if tag in ("mi", "mn", "mo", "mtext") and not node.elements():
+        parts = [parts[0].translate(TEX_SIGNS)]
     if tag in MATHML:
         if MATHML[tag].startswith(("{0}^", "{0}_")) and len(parts[0]) > 1:
             parts[0] = "{" + parts[0] + "}"
@@ -2018,7 +2046,7 @@ def spell_math(node: Node, parent: Node) -> None:
 def spell_drawn_formula(node: Node, parent: Node) -> None:
     """Its TeX, from an attribute, from inside it or from beside it; else its text, if that is one line; else a mark."""
     beside = element("span", parent.children[-2:-1] if "katex-html" in node.source else ())
-    if source := next(filter(None, map(node.get, (*TEX_ATTRIBUTES, "alt"))), ""):
+    if source := next(filter(None, map(node.get, (*TEX_ATTRIBUTES, "data-value", "alt"))), ""):
         become_formula(node, source)
     elif inner := node.find(VERBATIM):
         node.children = [inner]
@@ -2031,6 +2059,7 @@ def spell_drawn_formula(node: Node, parent: Node) -> None:
 AMOUNT_BEFORE = pattern(r"(?:[$€£¥₹]|kr|EUR|USD|CHF)\s?\d[\d,.' ]*$|\d[.,]$")
 CURRENCY_AFTER = pattern(r"\s*(?:[$€£¥₹]|kr|zł|EUR|USD|CHF)")
 CENTS = pattern(r"[.,]?\d\d")
+LIKELY_POWER = pattern(r"(?<![\d.,])(?:10\^(?:1\d|2[14])|2\^(?:16|32|64))$")
 ORDINAL_ENDINGS = word_set("st nd rd th er re ème")
 SIMPLE_SCRIPT = pattern(r"[-−+]?\w+")
 WORD_CHARACTER = pattern(r"\w")
@@ -2044,12 +2073,12 @@ def script_marks(node: Node, before: str, after: str) -> tuple[str, str]:
         return "[", "]"  # a footnote
     if not WORD_CHARACTER.search(text) or text.startswith("[") or (before[-1:].isdigit() and text in ORDINAL_ENDINGS):
         return "", ""
-    if text.isdigit() and mark == "^" and after.startswith(("⁄", "∕", "/_")):
+    if text.isdigit() and mark == "^" and after.startswith(("⁄", "∕", "/_")) and not before[-1:].isalpha():
         return GAP, ""
     if text.isdigit() and mark == "_" and before.endswith(("⁄", "∕", "/")):
         return "", ""
     is_price = AMOUNT_BEFORE.search(before) or (before[-1:].isdigit() and CURRENCY_AFTER.match(after))
-    if CENTS.fullmatch(text) and is_price:
+    if CENTS.fullmatch(text) and is_price and not LIKELY_POWER.search(f"{before}^{text}"):
         return "." if before[-1].isdigit() and text.isdigit() else "", ""
     is_simple = SIMPLE_SCRIPT.fullmatch(text) and not (text[-1].isdigit() and after[:1].isdigit())
     return (mark, "") if is_simple else (mark + "(", ")")
@@ -2069,7 +2098,7 @@ def spell_scripts(node: Node, parent: Node) -> None:
 def note_script(node: Node, parent: Node) -> None:
     """It is spelled when its parent ends, since its meaning depends on what follows it."""
     if node.tag == "span":
-        node.tag = "sub" if ":sub;" in node.style() else "sup"
+        node.tag = "sub" if ":sub;" in node.style() or "sub" in node.get("class") else "sup"
     if "scripts" not in parent.traits:
         parent.traits = ("scripts", *parent.traits)
 
@@ -2089,6 +2118,9 @@ def spell_struck(node: Node, parent: Node) -> None:
         enclose("~~", "~~", node, parent)
 
 
+NAMES_FORMULA = pattern("equation|formula")
+
+
 def spell_input(node: Node, parent: Node) -> None:
     """A tick box is content in a list, a table or a sentence; elsewhere it works a menu or a tab."""
     kind = node.get("type", "text").lower()
@@ -2097,6 +2129,28 @@ def spell_input(node: Node, parent: Node) -> None:
         node.children = ["[x] " if node.has("checked") else "[ ] "]
     elif kind in ("text", "number") and (node.has("readonly") or parent.tag in (*CELLS, "p")):
         become(node, "code", node.get("value"))
+
+
+def spell_tick(node: Node, parent: Node) -> None:
+    """A tick box that is no <input>."""
+    if node.tag == "li" or (node.has("aria-checked") and parent.tag in (*CELLS, "li", "p", "label")):
+        is_ticked = node.get("aria-checked", node.get("data-list", "true")) in ("true", "checked")
+        first = next((child for child in node.children[:1] if isinstance(child, Node) and child.tag == "p"), node)
+        first.children[:0] = [] if node.find("input") else ["[x] " if is_ticked else "[ ] "]
+
+
+def ends_mid_sentence(items: Sequence[Item]) -> bool:
+    return any(isinstance(item, str) and item.rstrip()[-1:].isalnum() for item in items)
+
+
+def spell_picture(node: Node, parent: Node) -> None:
+    """One with no description is left out, unless a sentence runs through it or it is called a formula."""
+    if node.tag != "img":
+        if node.tag != "svg" and not node.children and node.get("aria-label"):
+            node.children = [element("img", alt=node.get("aria-label"))]
+    elif (parent.tag == "p" and ends_mid_sentence(parent.children[-2:-1])) or NAMES_FORMULA.search(parent.source):
+        if not node.get("alt") and node.number("width", 99) > 1 and node.get("aria-hidden") != "true":
+            node.attributes()["alt"] = "picture"
 
 
 def spell_options(node: Node, parent: Node) -> None:
@@ -2169,7 +2223,7 @@ def set_children_apart(node: Node, parent: Node) -> None:
 
 
 NOT_IN_CODE = (*HEADINGS, "p", "pre", "table", "ul", "img")
-SOURCE_SPACE = pattern(r"[ \t\n]+")
+SOURCE_BREAK = pattern(r"\n[ \t\n]*")
 
 
 def rewrite_text(node: Node, rewrite: Callable[[str], Iterable[Item]]) -> None:
@@ -2182,14 +2236,43 @@ def take_as_code(node: Node, parent: Node) -> None:
     """Whatever is set as code and has several lines becomes a listing. Two spans of code do not run together."""
     if node.tag in ("pre", *CELLS, "table", "tbody", "tr", "li") or (node.elements() and node.find(*NOT_IN_CODE)):
         return
-    keeps_space = ";white-space:pre" in node.style()
-    if (keeps_space and "\n" in node.text().strip()) or (node.elements() and has_lines(node)):
-        if not keeps_space:
-            rewrite_text(node, lambda text: [SOURCE_SPACE.sub(" ", text)])
-            rewrite_text(node, lambda text: [text.strip(" ") if text.startswith(" \xa0") else text])
+    is_named = node.tag == "div" and not node.find("a") and ("code" in node.source or "whitespace-pre" in node.source)
+    if node.elements() and has_lines(node):
+        for inner in () if ";white-space:pre" in node.style() else (node, *node.descendants()):
+            drop_source_breaks(inner)
+        become(node, "pre", *node.children)
+    elif (is_named or ";white-space:pre" in node.style()) and "\n" in node.text().strip():
         become(node, "pre", *node.children)
     elif node.tag in CODE_TAGS and getattr(parent.children[-2:][0], "tag", "") in CODE_TAGS:
         parent.children.insert(-1, GAP)
+    elif node.tag in ("p", "div"):
+        continue_listing(node, parent)
+    elif node.tag == "span" and parent.tag in ("p", "div") and len(parent.children) == 1:
+        parent.traits += ("code line",)
+
+
+def drop_source_breaks(node: Node) -> None:
+    """Where boxes or <br> make the lines, a line end in the source is a space at most."""
+    before: Item = Node("br")
+    for place, item in enumerate(node.children):
+        if isinstance(item, str):
+            starts_line = isinstance(before, Node) and (before.tag == "br" or before.is_block)
+            node.children[place] = SOURCE_BREAK.sub("" if starts_line and item.startswith("\n") else " ", item)
+        before = item
+
+
+def continue_listing(node: Node, parent: Node) -> None:
+    """Word processors write each line of a listing as a paragraph, which is set as code or holds one span that is."""
+    if "code" not in node.traits and len(node.children) > 1:
+        node.traits = ()
+        return
+    earlier = [item for item in parent.children[-3:-1] if isinstance(item, Node) or item.strip()][-1:]
+    for last in (item for item in earlier if isinstance(item, Node) and {"code", "code line"} & set(item.traits)):
+        if last.tag in ("p", "div"):
+            become(last, "pre", element("div", last.children))
+        if last.tag == "pre":
+            last.children.append(element("div", node.children))
+            del parent.children[parent.children.index(last, -3) + 1 :]
 
 
 def has_lines(node: Node) -> bool:
@@ -2211,6 +2294,7 @@ SPELLINGS: dict[str, Spelling] = {
     "role": take_role,
     "shrunk": drop_shrunk,
     "code": take_as_code,
+    "code line": continue_listing,
     "listing": take_as_listing,
     "lines": keep_lines,
     "block": set_as_block,
@@ -2224,6 +2308,8 @@ SPELLINGS: dict[str, Spelling] = {
     "quote": partial(enclose, "“", "”"),
     "aside": partial(enclose, "(", ")"),
     "input": spell_input,
+    "tick": spell_tick,
+    "picture": spell_picture,
     "options": spell_options,
     "drawing": spell_drawing,
     "email": spell_email,
@@ -2242,6 +2328,7 @@ TAG_TRAITS = {
         "input": "input",
         "options": "select",
         "drawing": "svg",
+        "picture": "img",
     }.items()
     for tag in tags.split()
 }
@@ -2260,19 +2347,24 @@ STYLE_TRAITS = {
     ),
 }
 CLASS_TRAITS = {  # names that mean the same in every style sheet that has them
-    **dict.fromkeys(("katex-html", "MathJax", "latex"), "formula"),
+    **dict.fromkeys(("katex-html", "MathJax", "latex", "ql-formula"), "formula"),
     **dict.fromkeys(("flex", "d-flex", "inline-flex", "grid", "d-grid"), "row"),
     **dict.fromkeys(("line-through", "text-decoration-line-through"), "struck"),
     **dict.fromkeys(("cm-content", "view-lines", "CodeMirror-code"), "listing"),  # editors
     **dict.fromkeys(("block", "d-block"), "block"),
-    **dict.fromkeys(("font-mono", "font-monospace", "code", "whitespace-pre", "fragment"), "code"),
+    **dict.fromkeys(("sup", "superscript", "align-super", "subscript", "align-sub"), "script"),
+    "checked": "tick",
+    **dict.fromkeys(("font-mono", "font-monospace", "whitespace-pre", "fragment"), "code"),
+    **dict.fromkeys(("code", "codeblock", "code-block", "w3-code"), "code"),
     **dict.fromkeys(("sr-only", "visually-hidden", "visuallyhidden", "screen-reader-text"), "spoken"),
     **dict.fromkeys(("tabbed-block", "sd-tab-content"), "tabpanel"),  # tabs made of radio buttons have no roles
     "__cf_email__": "email",
 }
 ROLE_TRAITS = {**dict.fromkeys(ARIA_TAGS, "role"), "tab": "tab", "tabpanel": "tabpanel", "math": "formula"}
+ROLE_TRAITS |= {"checkbox": "tick", "switch": "tick", "img": "picture"}
 
 OPENERS = ("aria-controls", "data-target", "data-bs-target", "popovertarget", "aria-expanded")
+NOTE_ATTRIBUTES = ("data-bs-content", "data-tippy-content", "data-tooltip")  # their text opens on a click
 INVISIBLE_STYLE = pattern(r";display:none;|;visibility:(?:hidden|collapse);|;(?:left|top|text-indent):-(?:\d{4}|999)")
 NO_EXTENT = pattern(r";(?:max-)?(?:height|width):[01](?:px)?;")
 NO_OPACITY = pattern(r";opacity:0(?:\.0+)?%?;")
@@ -2287,7 +2379,8 @@ OPENS_BESIDE = pattern(
     r"(?i)(?:foot|side|end|margin)-?note|tooltip|popover|popup|modal|dialog|dropdown|submenu|read-?more"
 )
 # Attributes are worth parsing only if their text has one of these words, which few have.
-TELLING_WORDS = SWITCHED_OFF.union(map(str.lower, CLASS_TRAITS), OPENERS, TEX_ATTRIBUTES, ("style", "role", "for"))
+TELLING_WORDS = SWITCHED_OFF.union(map(str.lower, CLASS_TRAITS), OPENERS, TEX_ATTRIBUTES, NOTE_ATTRIBUTES)
+TELLING_WORDS |= {"style", "role", "for", "data-list"}
 
 
 def hides(style: str, source: str) -> bool:
@@ -2319,7 +2412,9 @@ def traits_of(node: Node) -> tuple[str, ...]:
     traits += [
         "formula" if not words.isdisjoint(TEX_ATTRIBUTES) else None,
         "tab" if "tab" in node.get("for") else None,
+        "tick" if node.get("data-list").endswith("checked") else None,
         "opener" if not words.isdisjoint(OPENERS) else None,
+        "note" if not words.isdisjoint(NOTE_ATTRIBUTES) else None,
         "hidden" if ("style" in words or words & SWITCHED_OFF) and is_hidden(node) else None,
     ]
     return tuple(dict.fromkeys(filter(None, traits)))
@@ -2334,7 +2429,7 @@ def traits_of(node: Node) -> tuple[str, ...]:
 
 VOID_TAGS = word_set("br embed frame hr img input source")
 RAW_TAGS = word_set("script style title textarea iframe noembed noframes xmp")  # what they hold is not markup
-EMBEDS = ("iframe", "frame", "embed", "object", "video", "audio")
+EMBEDS = ("iframe", "amp-iframe", "frame", "embed", "object", "video", "audio")
 UNSEEN_TAGS = RAW_TAGS | word_set("template select datalist canvas rp")
 STATEMENTS = word_set("area base html link meta")  # they show nothing, but say something of the page
 IGNORED_TAGS = STATEMENTS | word_set("head body col param track wbr")
@@ -2362,7 +2457,19 @@ IMPLIED_ENDS = {
 
 PAGE_MARGIN = pattern(r"(?i)(?:^| )(?:header|nav|navbar|aside|sidebar|footer)(?: |$)")
 ACCORDION_REACH = 4  # elements from a button that expands something to the panel that it opens
+SIGN_OF_FRACTION = pattern("^[+/]$")  # a bar that only a style sheet draws is spoken
 MIN_CURTAIN = 1000  # characters
+
+
+TYPE_TAGS = word_set("b em font i ins mark strong u")
+SPACED_BY_RULE = word_set("code math script")  # these have rules of their own for what touches
+NAMES_A_FIND = pattern(r"highl|\bhit\b|TextRun")  # a search's hit, or an editor's stretch, can end inside a number
+
+
+def only_sets_type(node: Node) -> bool:
+    if node.has("class"):
+        return bool(NAMES_A_FIND.search(node.get("class")))
+    return node.tag in TYPE_TAGS or node.has("style") or node.has("lang") or node.has("name")
 
 
 class TreeBuilder(HTMLParser):
@@ -2375,6 +2482,8 @@ class TreeBuilder(HTMLParser):
         self.open = [self.document.root]
         self.innermost: dict[str, int] = {}  # each tag's deepest place in `open`, so that no search is needed
         self.outer: list[int] = [0]  # the place that each open element took over in `innermost`
+        self.last_text = ""
+        self.since_text = [self.document.root]  # the element that holds the last text, and those that started since
         self.known: dict[str, tuple[str, ...]] = {"": ()}  # traits by attribute text, which a page repeats a lot
         self.controlled: set[str] = set()  # the ids of what a button shows or hides
         self.spoken: dict[Node, Node] = {}  # words for screen readers, and the icon that stands in their place
@@ -2386,7 +2495,26 @@ class TreeBuilder(HTMLParser):
     handle_startendtag = handle_starttag
 
     def handle_data(self, data: str) -> None:
-        self.open[-1].children.append(data)
+        holder = self.open[-1]
+        if data[:1].isdigit() and self.last_text[-1:].isdigit() and self.parts_numbers(data):
+            holder.children.append(GAP)
+        holder.children.append(data)
+        if "spoken" not in holder.traits:
+            self.last_text = data
+            self.since_text = [holder]
+
+    def parts_numbers(self, data: str) -> bool:
+        """Whether the edges between two runs of digits are those of boxes.
+
+        Only a style sheet could say, but nearly always they are, and 12 beside 40 must not read as 1240.
+        """
+        if len(self.last_text + data) == 2 or len(self.open) > MAX_DEPTH:  # single digits are a counter's wheels
+            return False
+        holder, *started = self.since_text
+        edges = started if holder in self.open else self.since_text
+        if any(node.tag == "pre" or not SPACED_BY_RULE.isdisjoint(node.traits) for node in self.open + edges):
+            return False
+        return not all(map(only_sets_type, edges))
 
     def handle_endtag(self, tag: str) -> None:
         if self.open[-1].tag == tag and tag != "body":
@@ -2405,6 +2533,7 @@ class TreeBuilder(HTMLParser):
         if tag in IGNORED_TAGS:
             return
         self.count += 1
+        self.since_text.append(node)
         opened = self.open
         innermost = self.innermost
         for ended, limits in IMPLIED_ENDS.get(tag, ()):
@@ -2465,7 +2594,7 @@ class TreeBuilder(HTMLParser):
             if node.tag in CELLS and "visibility" in node.source:  # it still takes its column
                 self.open[-1].children.append(Node("td"))
             return False
-        for trait in {"tab", "tabpanel", "shrunk"}.intersection(traits):
+        for trait in {"tab", "tabpanel", "shrunk", "note"}.intersection(traits):
             self.document.found[trait].append(node)
         if node.tag == "input" and node.get("type").lower() == "password":
             self.note_password(node)
@@ -2485,7 +2614,8 @@ class TreeBuilder(HTMLParser):
 
     def note_password(self, node: Node) -> None:
         """A login box in a site's header or sidebar does not make a login page."""
-        is_aside = any(PAGE_MARGIN.search(f"{outer.tag} {outer.get('id')} {outer.get('class')}") for outer in self.open)
+        names = (f"{outer.tag} {outer.get('id')} {outer.get('class')}" for outer in self.open[:MAX_DEPTH])
+        is_aside = any(map(PAGE_MARGIN.search, names))
         self.document.found["password aside" if is_aside else "password"].append(node)
 
     def note_opener(self, node: Node) -> None:
@@ -2510,8 +2640,11 @@ class TreeBuilder(HTMLParser):
         self.spell(document.root, document.root)
         for words, icon in self.spoken.items():
             icon.source = element("icon", alt=one_line(words.text(), 30)).source
+            icon.children += SIGN_OF_FRACTION.findall(words.text())
         for node in (node for tag in EMBEDS for node in document.found[tag]):
             mark_embed(node, document.base(url))
+        for node in document.found["note"] if self.full_page else ():
+            node.children += [f" ({one_line(text, 2000)})" for text in map(node.get, NOTE_ATTRIBUTES) if text]
         lift_curtain(document)
         label_tabs(document.found["tab"], document.found["tabpanel"])
         return document
@@ -2523,9 +2656,11 @@ def mark_embed(node: Node, base: str) -> None:
     address = join_url(base, node.get("data-src") or node.get("src") or node.get("data") or inner.get("src") or "data:")
     is_seen = min(node.number("width", 9), node.number("height", 9)) > 1 and len(address) < 500
     is_seen &= node.tag != "video" or not node.has("muted") or node.has("controls")  # else it is a moving background
-    label = f"{node.tag.replace('iframe', 'frame')}: {node.get('title')}"
+    label = f"{node.tag.removeprefix('amp-').replace('iframe', 'frame')}: {node.get('title')}"
     if is_seen and address and not address.startswith(("data:", "about:", "javascript:", "blob:")):
         node.children = [element(VERBATIM, [GAP, visible(f"[{label} {quote(address, URL_SAFE + '#')}]"), GAP])]
+    elif is_seen and node.get("srcdoc"):
+        node.children = [GAP, f"[{label} {one_line(unescaped(ANY_TAG.sub(' ', node.get('srcdoc'))), 2000)}]", GAP]
     elif node.tag != "object":
         node.children = []
 
@@ -2561,13 +2696,8 @@ TOKEN = pattern(
     r"([^<]*)(</\2>)?"
 )
 END_TAGS = {tag: pattern(rf"</(?i:{tag})(?=[\s/>])[^>]*>?") for tag in TAKEN_WHOLE}
-ENDLESS_NUMBER = pattern(r"&#[0-9]{12,}")  # int() refuses very long ones
 MAY_BE_CONTENT = pattern(r"<(?i:nav|footer|h1|main|article)\b")
 WORDS_IN_DRAWING = pattern(r"<(?i:text|title|foreignobject|svg)\b")
-
-
-def unescaped(text: str) -> str:
-    return unescape(ENDLESS_NUMBER.sub("&#xfffd", text))
 
 
 def tokenize(html: str, builder: TreeBuilder, skim: bool) -> None:
@@ -2654,6 +2784,7 @@ def parse_html(html: str, url: str, deadline: Deadline, full_page: bool = True) 
 WHOLE_TAGS = word_set("pre table") | HEADINGS.keys()
 ROW_GROUPS = word_set("thead tbody tfoot form")
 MAX_PLAIN_CELL = 600  # characters; a table with many longer cells and no header is taken for layout
+MAX_REPEATED = 100  # characters
 ICON_NAME = pattern(r"\b(?:check(?:mark)?|tick|yes|no(?=\.)|times|cross|xmark)\b(?!-(?:in|out))")
 LIST_STYLES = {"lower-alpha": "a", "upper-alpha": "A", "lower-roman": "i", "upper-roman": "I"}
 ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
@@ -2752,9 +2883,12 @@ def icon_label(cell: Node) -> str:
 
 def flatten(cell: Node) -> None:
     """Spell out the lists, tables and icons in a cell, since a cell is written as running text."""
+    outer: dict[Node, str] = {}  # the marker of the item that a list stands in, so that 1. in 2. reads 2.1.
     for node in list(cell.descendants()):
         if node.tag in ("ol", "ul"):
-            for item, marker in list_markers(node).items():
+            for item, own in list_markers(node).items():
+                marker = outer.get(node, "")[-20:].rstrip() + own
+                outer |= dict.fromkeys(item.elements(), marker)
                 first = next((child for child in item.children[:1] if isinstance(child, Node) and child.is_block), item)
                 first.children.insert(0, marker)
         elif node.tag == "tr":
@@ -2764,8 +2898,9 @@ def flatten(cell: Node) -> None:
 
 
 def table_grid(rows: list[list[Node]]) -> list[list[Item]]:
-    """Put each cell in its column. A cell that spans rows stands in each of them; one that spans columns, once."""
-    grid: list[dict[int, Node | None]] = [{} for _ in rows]
+    """Put each cell in its column. A cell that spans rows or columns stands in each, unless it is a long text."""
+    grid: list[dict[int, Item]] = [{} for _ in rows]
+    starts: set[int] = set()
     room = 20 * sum(map(len, rows)) + 1000  # so that absurd spans cannot blow up a small page
     for top, row in enumerate(rows):
         column = 0
@@ -2778,12 +2913,14 @@ def table_grid(rows: list[list[Node]]) -> list[list[Item]]:
             room -= width * len(lines) + (len(lines) - 1) * (len(cell.text()) // 50 if spans else 0)
             if room < 0:
                 return []
+            is_repeated = width > 1 and len(row) > 1 and len(cell.text()) < MAX_REPEATED  # a lone cell is a title
             for line in lines:
-                line.update(dict.fromkeys(range(column + 1, column + width)))
+                line.update(dict.fromkeys(range(column + 1, column + width), cell if is_repeated else ""))
                 line[column] = cell
+            starts.add(column)
             column += width
-    columns = sorted({column for line in grid for column, cell in line.items() if cell})
-    return [[line.get(at) or "" for at in columns] for line in grid] if len(columns) * len(rows) < 5 * room else []
+    columns = sorted(starts)
+    return [[line.get(at, "") for at in columns] for line in grid] if len(columns) * len(rows) < 5 * room else []
 
 
 class Layout:
@@ -2826,7 +2963,7 @@ class Layout:
         if rows and all(len(row) == 2 and is_gutter(row[0]) for row in rows):  # code beside its line numbers
             listing = element("pre", [element("div", [row[1]]) for row in rows])
             listing.source = node.source
-            self.walk(rows[0][1] if len(rows) == 1 else listing, box)
+            self.walk(rows[0][1] if len(rows) == 1 and rows[0][1].find("pre") else listing, box)
             return True
         if grid := holds_data(node, rows) and table_grid(rows):
             cells = [cell for row in rows for cell in row]
@@ -4645,7 +4782,6 @@ DATE_METAS = "article:published_time datepublished citation_publication_date dc.
 REFRESH = pattern(r"(?i)\s*(\d{1,9})[\d.]*\s*[;,]\s*(?:url\s*=\s*)?(.+)")
 PUBLICATION = pattern(r"(?i)pub(?:lish|date)")
 MENTIONS_REFRESH = pattern(r"equiv\W{1,9}refresh")
-ANY_TAG = pattern(r"<[^>]*>?\s*")
 
 BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 # Labels of the WHATWG Encoding standard that Python does not know, or takes for a narrower codec. Without - and _.
