@@ -1128,6 +1128,30 @@ MARKDOWN = {
     "<tr><td><pre>if a:\n  b</pre><td></table>": (
         "| A | B |\n| --- | --- |\n| 3. x<br>4. y | a; 1<br>b; 2 |\n| `if a:`<br>`  b` |  |"
     ),
+    "<span>Berth 12</span><span class=a>40</span> $89<small>99</small> <b>20</b>26 <i class=d>4</i><i class=d>2</i>": (
+        "Berth 12 40 $89 99 **20**26 *42*"
+    ),
+    "40<span class=sr-only> now </span>30, <span>7</span><span class=sr-only>/</span><span>9</span>": "40 30, 7/9",
+    "$10<sup>12</sup> $10<sup>99</sup> v<sup>2</sup>/<sub>2</sub> 10<span class=sup>9</span>": (
+        "$10^12 $10.99 v^2/2 10^9"
+    ),
+    "<math><mo>{</mo><mn>2</mn><mo>&#x2062;</mo><mn>3</mn><mo>%</mo><mo>}</mo></math>": r"$\{2·3\%\}$",
+    "<pre><div><b>sh</b><button>Copy</button></div><code><span class=line>a</span><span class='line diff add'>b": (
+        "```\na\n+b\n```"
+    ),
+    "<div class=fragment><div>if a:</div>\n<div>    b()</div>\n</div>": "```\nif a:\n    b()\n```",
+    "<div class=codeblock><code>if a:\n  b()</code></div>": "```\nif a:\n  b()\n```",
+    "<p style=font-family:Courier>if a:</p>\n<p><span style=font-family:Courier>&nbsp; b()</span></p><p>Then go.": (
+        "```\nif a:\n  b()\n```\n\nThen go."
+    ),
+    "<p>The load is <img src=e.gif> here. <img src=f.gif>": "The load is ![picture](https://h.example/d/e.gif) here.",
+    "<li><span role=checkbox aria-checked=true></span>a<li data-list=unchecked>b": "- [x] a\n- [ ] b",
+    "<p>Rated <span role=img aria-label='4 of 5'></span><iframe srcdoc='<p>Fee 40'></iframe>": (
+        "Rated ![4 of 5] [frame: Fee 40]"
+    ),
+    "<table><tr><th>A<th>B<th>C<tr><td><ol><li>x<ol><li>y</ol></ol><td colspan=2>40": (
+        "| A | B | C |\n| --- | --- | --- |\n| 1. x<br>1.1. y | 40 | 40 |"
+    ),
     "<a href=/r>(0, 1]</a> COUNT(*)": r"[(0, 1\]](https://h.example/r) COUNT(*)",
     "<a href=/r>a</a> <a href=/r>a</a> <a href=https://h.example/d/#x>b</a>": "[a](https://h.example/r) a b",
     "<div>" * 500 + "deep <i hidden>no</i><p>down" + "</div>" * 500 + "<p>after": "deep\ndown\n\nafter",
@@ -1194,6 +1218,30 @@ def test_the_article_is_kept_whole_and_its_surroundings_are_dropped(sentence):
     page = w.extract(html, format="text")
     assert page.content == w.extract(f"<h1>Harbour ferries</h1>{body}", format="text", full_page=True).content
     assert "full_page=true" in page.notes[0] and "Other story 7" in w.extract(html, full_page=True).content
+
+
+@pytest.mark.parametrize(
+    ("insert", "is_kept"),
+    [
+        ("<div class=x1><b>Lesen Sie auch</b><h3><a href=/b>Brücke</a></h3><p>Zebra: {}</p></div>", False),
+        ("<div class=x2><h3>Der Morgen</h3><p>Zebra: {}</p><form><button>Anmelden</button></form></div>", False),
+        ("<div class=x3><h2><a href=/b>Nordkai</a></h2><p>Zebra: {}</p></div>", True),
+        ("<div class=x4><h3><button aria-expanded=true>Wann?</button></h3><p>Zebra: {}</p></div>", True),
+        ("<aside><h3>In Zahlen</h3><ul><li>Zebra: 800 Meter<li>32 Boote</ul></aside>", True),
+    ],
+)
+def test_a_news_article_loses_its_teasers_and_pitches_but_not_its_sections(insert, is_kept):
+    paragraphs = [f"<p>{n} {PROSE}</p>" for n in range(6)]
+    paragraphs.insert(3, insert.format("Die Pendler müssen sich weiter auf lange Umwege einstellen."))
+    record = '<script type="application/ld+json">{"@type": "NewsArticle"}</script>'
+    text = w.extract(site_page(f"{record}<article><h1>Harbour ferries</h1>{''.join(paragraphs)}</article>")).content
+    assert ("Zebra" in text, text.count(PROSE.strip())) == (is_kept, 6)
+
+
+def test_a_note_in_an_attribute_is_in_the_full_page():
+    assert (
+        w.extract("Fees <a data-bs-content='Not boats'>rose</a>.", full_page=True).content == "Fees rose (Not boats)."
+    )
 
 
 @pytest.mark.parametrize("question", ["How?", PROSE * 2])
@@ -1703,6 +1751,16 @@ WORD = {
         ),
         "| R&D | R&D | Cost |\n| --- | --- | --- |\n| **a** |  | 1. x<br>2. y |\n| a | b |  |",
     ),
+    "a drop cap and a deleted paragraph end": (
+        para(run("D", '<position val="-12"/>'), '<framePr dropCap="drop"/>')
+        + para("rop ", "<rPr><del/></rPr>")
+        + para("cap"),
+        "Drop cap",
+    ),
+    "a description once, and signs of the Symbol font": (
+        para('<r><docPr descr="Map"/><cNvPr descr="Map"/></r>' + run("\uf0ce\uf029", '<rFonts ascii="Symbol"/>')),
+        "![Map]∈)",
+    ),
     "a text box once": (
         para(f"<r><AlternateContent><Choice>{BOX}</Choice><Fallback>{BOX}</Fallback></AlternateContent></r>"),
         "Boxed",
@@ -1751,6 +1809,8 @@ def workbook(rows, code="General", settings="", strings=""):
         (0, '0.0;-0.0;"–"', "–"),
         (-5, '0 "Cr";0 "Dr"', "5 Dr"),
         (5, 'General" kg"', "5 kg"),
+        (162.5, "0.000000000000000", "162.500000000000000"),
+        (5, '"Excellent"', "Excellent"),
     ],
 )
 def test_a_number_in_a_sheet_reads_as_its_format_shows_it(number, code, shown):
@@ -1780,6 +1840,19 @@ def test_slides_come_in_shown_order_with_the_title_first_and_then_from_the_top()
     assert w.extract(deck).content == "## Slide 1: Plan\n\nleft\n\nright\n\nlast\n\n## Slide 2\n\nEnd"
 
 
+def test_a_sheet_keeps_its_links_and_text_boxes():
+    rows = '<sheetData><row><c t="str"><v>Rules</v></c></row></sheetData>'
+    rows += '<hyperlinks><hyperlink ref="A1" r:id="h"/></hyperlinks>'
+    links = (
+        '<r><l Id="h" Target="https://a.example/r" TargetMode="External"/><l Type="x/drawing" Target="box.xml"/></r>'
+    )
+    main = '<sheets><sheet name="Q1" r:id="one"/><sheet name="Macros" r:id=""/></sheets>'
+    book = io.BytesIO(office("spreadsheetml", main, one=rows, box=f"<anchor>{para('Draft')}</anchor>"))
+    with zipfile.ZipFile(book, "a") as archive:
+        archive.writestr("b/_rels/one.xml.rels", links)
+    assert w.extract(book.getvalue(), format="text").content == "Q1\n\nRules (https://a.example/r)\n\nDraft"
+
+
 def test_a_chart_keeps_each_value_under_its_label():
     def points(values):
         return "".join(f'<pt idx="{place}"><v>{value}</v></pt>' for place, value in values.items())
@@ -1806,6 +1879,12 @@ def test_every_shown_part_of_a_mail_is_read():
 def open_sheet(rows):
     content = f'<d><body><spreadsheet><table name="S">{rows}</table></spreadsheet></body></d>'
     return zipped({"mimetype": w.OPEN_DOCUMENT + "spreadsheet", "META-INF/manifest.xml": "", "content.xml": content})
+
+
+def test_a_cell_that_spans_rows_of_an_open_sheet_stands_in_each():
+    rows = '<table-row><table-cell number-rows-spanned="2"><p>N</p></table-cell><table-cell><p>1</p></table-cell>'
+    rows += "</table-row><table-row><covered-table-cell/><table-cell><p>2</p></table-cell></table-row>"
+    assert w.extract(open_sheet(rows), format="text").content == "S\n\nN\t1\nN\t2"
 
 
 MILLION_ROWS = (

@@ -1925,7 +1925,7 @@ def is_chrome(node: Node) -> bool:
 
 def is_title_bar(node: Node, parent: Node) -> bool:
     """A short box with a button, before the box that holds the code."""
-    is_like_one = node.is_block and parent.children[0] is node and len(node.text()) < 40 and node.find("button")
+    is_like_one = parent.children[0] is node and len(node.text()) < 40 and node.find("button")
     return bool(is_like_one and not node.find("code") and parent.find("code"))
 
 
@@ -1941,7 +1941,7 @@ def gather_code(node: Node, pieces: list[str]) -> None:
             pieces += filter(None, [(item.removeprefix("\n") if line else item).replace(GAP, "")])
         elif item.tag == "br":
             pieces += [] if line and not line.is_block else ["\n"]
-        elif not (item.source or item.tag == "button") or not (is_chrome(item) or is_title_bar(item, node)):
+        elif not is_chrome(item) and not (item.is_block and is_title_bar(item, node)):
             (gather_line if is_line(item) else gather_code)(item, pieces)
         line = item if isinstance(item, Node) and is_line(item) else None
 
@@ -2876,9 +2876,9 @@ def unwrapped(cell: Node) -> list[Item]:
 def icon_label(cell: Node) -> str:
     """What the icon in a cell is called for those who cannot see it, or else in its class or its file's name."""
     icons = list(cell.descendants())
-    labels = [icon.get(name) for icon in icons for name in ("alt", "aria-label", "title")]
-    labels += [f"[{name}]" for icon in icons for name in ICON_NAME.findall(icon.source)]
-    return one_line(next(filter(None, labels), ""))
+    labels = [icon.get("alt") or icon.get("aria-label") or icon.get("title") for icon in icons]
+    names = [f"[{name}]" for icon in icons for name in ICON_NAME.findall(icon.source)]
+    return one_line(", ".join(dict.fromkeys(filter(None, labels))) or "".join(names[:1]))
 
 
 def flatten(cell: Node) -> None:
@@ -3017,12 +3017,13 @@ CUES = {
     "sidebar": "aside sidebar complementary rail side widget",
     "dialog": "dialog alertdialog modal popup overlay drawer tooltip popover lightbox flyout offcanvas",
     "consent": "cookie cookies consent gdpr onetrust ot privacy",
-    "comment": "comment comments commentlist disqus respond reply replies kommentar kommentare",
+    "comment": "comment comments commentlist disqus respond reply replies kommentar kommentare commentaires "
+    "comentarios",
     "review": "review reviews testimonial testimonials rating feedback",
     "related": "related recommend recommended recommendations similar popular trending recent latest more next prev",
     "promo": "share sharing social follow newsletter subscribe subscription signup optin login register cta ad ads "
-    "advert advertisement sponsor sponsored promo",
-    "byline": "author byline bio meta date tags tag category categories avatar signature",
+    "advert advertisement sponsor sponsored promo donate donation anzeige werbung",
+    "byline": "author autor auteur byline bio meta date tags tag category categories avatar signature",
     "caption": "figcaption caption credit",
     "legal": "disclaimer disclosure legal terms",
     "slider": "carousel slider swiper slick slide owl",
@@ -3050,6 +3051,8 @@ ASIDE = FURNITURE | {"comment"}  # counts for little when the page as a whole is
 CLUTTER = FURNITURE | word_set("sidebar comment related promo slider form hidden review")  # most rules leave it out
 SIGNPOSTS = word_set("menu sidebar footer")  # a bare link there is never content
 HARMLESS_AMID = word_set("body footer hidden")  # between paragraphs: a card's last line, a table for wide screens
+QUOTED_MATTER = word_set("quote caption callout figure")
+MAX_INSERT_BLOCKS = 8
 THREAD_URL = pattern(
     r"(?i)forum|bbs|community\.|/threads?/|showthread|viewtopic|/questions/\d|discuss|/comments/|/issues/\d"
 )
@@ -3057,7 +3060,7 @@ PRICE = pattern(
     r"(?i)[$€£¥￥₹] ?\d|\d ?(?:[€£元]|eur|usd|chf)|\b(?:in|out of) stock|sold out|auf lager|ausverkauft|[有缺]货"
 )
 ASIDE_TYPE = word_set("em i small time")  # a whole block in these is a remark, a pitch or a date
-POINTER = pattern(r"[^:：]{3,25}[:：] ?\S+ \S+ \S+ ")  # "Read also: " and a headline, in any language
+POINTER = pattern(r"[^:：]{3,25}(?:[:：]| [-–|]) ?\S+ \S+ \S")  # "Read also: " and a headline, in any language
 STOPS = tuple('.!?。！？”"')
 AUTHOR = pattern(r"""(?i)author|user-?_?name|creator|["' ]user["' ]""")
 LITTLE_TEXT = 400  # characters; with no more than this, look further, and suspect a shell or a wall
@@ -3152,6 +3155,7 @@ class Survey:
         prose = [max(0, size * (1 - 0.8 * link) - PROSE_FROM) for size, link in zip(self.sizes, self.links)]
         types = [str(record.get("@type")) for record in document.records]
         self.is_article = bool(ARTICLE_TYPE.search(" ".join(types)) or document.meta("article:published_time"))
+        self.is_news = "NewsArticle" in " ".join(types)
         self.is_product = "product" in document.meta("og:type") or "Product" in types
         self.is_thread = self.looks_like_thread(prose, " ".join(types), url)
         self.stated_body = " ".join(document.record("articleBody").split())
@@ -3352,7 +3356,8 @@ def close_gaps(survey: Survey, kept: list[bool]) -> None:
             is_reference = survey.links[number] < 0.9 or (tag != "div" and is_led_to)
             kept[number] = is_text or (is_reference and not survey.is_article)
         elif running and amid and is_text:
-            kept[number] = cues <= HARMLESS_AMID
+            is_fact_box = cues == {"sidebar"} and tag in ("li", "table") and not survey.links[number]
+            kept[number] = cues <= HARMLESS_AMID or is_fact_box
 
 
 def kept_span(kept: Sequence[bool]) -> range:
@@ -3402,6 +3407,40 @@ def drop_echoes(survey: Survey, kept: list[bool]) -> None:
             kept[number] = first_path.setdefault(block.text, survey.paths[number]) == survey.paths[number]
 
 
+def asks_for_a_click(block: Block) -> bool:
+    """Whether it is all link or button, and not the question above a folded answer."""
+    unfolds = any(isinstance(item, Node) and "opener" in item.traits for item in block.items)
+    return block.linked > 0.9 * len(block.text) and not unfolds
+
+
+def is_insert(box: Box, survey: Survey) -> bool:
+    inside = survey.blocks[box.first : box.end]
+    rank = HEADINGS.get(inside[0].box.node.tag)
+    is_section = rank and inside[0].linked and (rank == 2 or box.first < survey.lead[-1])  # as in a list of the best
+    has_data = any(block.box.node.tag in ("pre", "table", "li", "dd") and not block.linked for block in inside)
+    is_small = sum(len(block.text) for block in inside) < 2 * LITTLE_TEXT and box.node.tag not in ("ul", "ol", "li")
+    return is_small and not is_section and not has_data and any(map(asks_for_a_click, inside))
+
+
+def drop_inserts(survey: Survey, kept: list[bool]) -> None:
+    """Where one run of paragraphs carries an article, a small box of another make that asks for a click is a teaser, a
+    pitch or a comment, in any language. So is what follows the last paragraph under the name of a pitch or an author.
+    """
+    lead = survey.lead
+    lead_share = sum([survey.sizes[number] for number in lead]) / (sum(compress(survey.sizes, kept)) or 1)
+    if not survey.is_article or survey.is_thread or lead_share < (0.4 if survey.is_news else 0.7):
+        return
+    around = survey.cues[lead[-1]]
+    for number in range(lead[-1] + 1, len(kept)):
+        kept[number] &= (survey.cues[number] - around).isdisjoint(("promo", "byline"))
+    own = {*lead, survey.headline}
+    own |= {number for number, cues in enumerate(survey.cues) if not QUOTED_MATTER.isdisjoint(cues - around)}
+    for box in (box for box in survey.boxes if box.first > lead[0] and 1 < box.end - box.first <= MAX_INSERT_BLOCKS):
+        numbers = range(box.first, box.end)
+        if own.isdisjoint(numbers) and any(kept[box.first : box.end]) and is_insert(box, survey):
+            kept[box.first : box.end] = [False] * len(numbers)
+
+
 def keep_link_lists(survey: Survey, kept: list[bool]) -> None:
     """A list that follows the text, in the box of its headline, is part of it: downloads, references, chapters."""
     totals = [0, *accumulate(map(mul, survey.sizes, kept))]
@@ -3440,7 +3479,7 @@ def main_content(layout: Layout, document: Document, title: str, url: str) -> li
         return []
     survey = Survey(layout, document, title, url)
     kept = by_score(survey)
-    for rule in (close_gaps, keep_link_lists, keep_by_role, keep_streamed, drop_echoes):
+    for rule in (close_gaps, keep_link_lists, keep_by_role, keep_streamed, drop_echoes, drop_inserts):
         rule(survey, kept)
     if sum(map(mul, survey.sizes, kept)) < LITTLE_TEXT:
         kept = [keep or cues & CLUTTER <= {"hidden"} for keep, cues in zip(kept, survey.cues)]
@@ -3857,6 +3896,14 @@ def without_namespaces(root: Element) -> Element:
     return root
 
 
+def child_at(xml: Element, *tags: str) -> Element | None:
+    """Element.find for a path, in a fraction of its time."""
+    found: Element | None = xml
+    for tag in tags:
+        found = None if found is None else found.find(tag)
+    return found
+
+
 def attribute(xml: Element | None, name: str = "val", default: str = "") -> str:
     for key, value in xml.items() if xml is not None else ():
         if local_name(key) == name:
@@ -3875,17 +3922,15 @@ def clean_text(text: str) -> str:
 
 
 # What the Symbol font shows for each code, stored as it is or moved up by F000. Read plainly, 5 µg would be 5 mg.
-SYMBOLS = {
-    code + offset: sign
-    for code, sign in zip(
-        map(ord, "abcdefghijklmnopqrstuvwxyzDFGLPQSWXY£³´¹»®¬¥Ö·°±"), "αβχδεφγηιϕκλμνοπθρστυϖωξψζΔΦΓΛΠΘΣΩΞΨ≤≥×≠≈→←∞√•°±"
-    )
-    for offset in (0, 0xF000)
-}
+SYMBOL_CODES = "abcdefghijklmnopqrstuvwxyzABCDEFGHIKLMNOPQRSTUWXYZ£³´¹»®¬¥Ö·°±ÎÞÜÛÇÈÌ¶åòº¸µ«Ñ-"
+SYMBOL_SIGNS = "αβχδεφγηιϕκλμνοπθρστυϖωξψζΑΒΧΔΕΦΓΗΙΚΛΜΝΟΠΘΡΣΤΥΩΞΨΖ≤≥×≠≈→←∞√•°±∈⇒⇐⇔∩∪⊂∂∑∫≡÷∝↔∇−"
+PLAIN_SYMBOLS = str.maketrans(SYMBOL_CODES, SYMBOL_SIGNS)
+MOVED_SYMBOLS = {0xF000 + code: chr(PLAIN_SYMBOLS.get(code, code)) for code in (*range(32, 64), *PLAIN_SYMBOLS)}
+SYMBOLS = MOVED_SYMBOLS | {code: chr(sign) for code, sign in PLAIN_SYMBOLS.items()}
 
 
-def in_font(font: str, items: list[Item]) -> list[Item]:
-    return [item.translate(SYMBOLS) if isinstance(item, str) else item for item in items] if font == "Symbol" else items
+def in_font(font: str, items: list[Item], signs: Mapping[int, str] = SYMBOLS) -> list[Item]:
+    return [item.translate(signs) if isinstance(item, str) else item for item in items] if font == "Symbol" else items
 
 
 def locked() -> WebSearchError:
@@ -3996,6 +4041,23 @@ def slide(number: int, title: str, shapes: list[Item], notes: list[Item]) -> lis
     return [heading, *shapes, *([element("p", ["Speaker notes:"]), *notes] if plain_text(notes) else [])]
 
 
+RUN_ON = "run-on"  # our own tag, for the start of a paragraph that the next one completes
+
+
+def add_item(items: list[Item], item: Item) -> None:
+    """Editors split one stretch of raised text, struck text or code into many."""
+    last = items[-1] if items else ""
+    if isinstance(item, str) or isinstance(last, str):
+        items.append(item)
+    elif item.tag == last.tag in ("sup", "sub", "s", "pre", RUN_ON):
+        last.children += ["\n" * item.is_block, *item.children]
+    elif last.tag == RUN_ON and item.tag in ("p", *HEADINGS):
+        item.children[:0] = last.children
+        items[-1] = item
+    else:
+        items.append(item)
+
+
 class XmlReader:
     DROPPED: frozenset[str] = frozenset()
     SIGNS: Mapping[str, str] = {}  # elements that stand for a character
@@ -4022,15 +4084,7 @@ class XmlReader:
         items: list[Item] = [visible(xml.text)] if self.HAS_BARE_TEXT and xml.text else []
         for child in xml:
             for item in self.convert(child):
-                last = items[-1] if items else ""
-                if (
-                    isinstance(item, Node)
-                    and isinstance(last, Node)
-                    and item.tag == last.tag in ("sup", "sub", "s", "pre")
-                ):
-                    last.children += ["\n" * item.is_block, *item.children]  # editors split one stretch into many
-                else:
-                    items.append(item)
+                add_item(items, item)
             if self.HAS_BARE_TEXT and child.tail:
                 items.append(visible(child.tail))
         return items
@@ -4054,7 +4108,7 @@ FORMAT_PART = pattern(
 FORMAT_CONDITION = pattern(r"\[(<>|[<>]=?|=)(-?[\d.]+)\]")
 GROUPING_SIGN = pattern(r"(?<=#)\\?[ ,'](?=#)")  # whichever a country uses
 EXCEL_EPOCH = datetime(1899, 12, 30)
-COLUMN_LETTERS = pattern("[A-Z]+")
+CELL_RANGE = pattern(r"([A-Z]{1,3})(\d{1,7})(?::[A-Z]+(\d{1,7}))?")
 
 
 def moment(serial: float, epoch: datetime, letters: str) -> str:
@@ -4075,8 +4129,9 @@ def digits(number: float, places: str) -> str:
     if places.isalpha():  # General
         return f"{number:.15g}"
     whole, _, decimals = places.rstrip(",").partition(".")
-    number = number / 1000 ** (len(places) - len(places.rstrip(","))) * (1 + 1e-15)  # Excel rounds halves up
-    text = f"{number:{',' * (',' in whole)}.{len(decimals)}f}"
+    number = number / 1000 ** (len(places) - len(places.rstrip(","))) * (1 + 4e-16)  # Excel rounds halves up
+    known = max(0, 14 - math.floor(math.log10(number or 1)))  # Excel keeps 15 digits, and shows zeros for the rest
+    text = f"{number:{',' * (',' in whole)}.{min(len(decimals), known)}f}"
     text, point, fraction = text.partition(".")
     fraction = fraction.rstrip("0").ljust(decimals.count("0"), "0")
     return text.zfill(whole.count("0")) + (point + fraction if fraction else "")
@@ -4109,13 +4164,8 @@ def shown_number(number: float, code: str, epoch: datetime) -> str:
     if not set(signs).isdisjoint("ymdhs") and 0 <= number < 2_958_466:
         return moment(number, epoch, signs)
     places = [part[3] for part in parts if part[3]]
-    if (
-        "e" in signs
-        or "/" in signs
-        or "@" in signs
-        or (len(places) > 1 and (number % 1 or "." in section))
-        or (number and not places)
-    ):
+    is_split_fraction = len(places) > 1 and (number % 1 or "." in section)
+    if not set(signs).isdisjoint("e/@") or is_split_fraction or (number and not places and '"' not in section):
         return f"{number:.15g}"
     texts = [digits(abs(number) * 100 ** signs.count("%"), place) for place in places[:1]]
     if len(places) > 1:  # such as 000-0000: the digits fill the places from the right
@@ -4123,7 +4173,7 @@ def shown_number(number: float, code: str, epoch: datetime) -> str:
         ends = list(accumulate(map(len, places[1:]), initial=len(filling) - len("".join(places[1:]))))
         texts = [filling[start:end] for start, end in zip([0, *ends], ends)]
     text = "".join([texts.pop(0) if part[3] else "".join(part) for part in parts]).strip()
-    return "-" + text if number < 0 and not shows_sign else text
+    return "-" + text if number < 0 and places and not shows_sign else text
 
 
 OFFICE_MATH = {"f": "mfrac", "sSup": "msup", "sSub": "msub", "sSubSup": "msubsup", "m": "mtable"}
@@ -4183,6 +4233,7 @@ class OpenXmlReader(XmlReader):
         self.top = package.relations("")
         self.main = self.top["officeDocument"]
         self.links = package.relations(self.main)  # of the part being read
+        self.description = ""  # of the last drawing
 
     def on_t(self, xml: Element) -> list[Item]:
         return [clean_text(xml.text or "")]
@@ -4200,9 +4251,15 @@ class OpenXmlReader(XmlReader):
         return [element(VERBATIM, [f"${tex(office_math(xml))}$"])]
 
     def on_docPr(self, xml: Element) -> list[Item]:
-        return [element("img", alt=xml.get("descr"))] if xml.get("descr") else []
+        self.description = xml.get("descr", "")
+        return [element("img", alt=self.description)] if self.description else []
 
-    on_cNvPr = on_docPr
+    def on_cNvPr(self, xml: Element) -> list[Item]:
+        """Word says again here what docPr has said."""
+        return [element("img", alt=xml.get("descr"))] if xml.get("descr", "") not in ("", self.description) else []
+
+    def on_textpath(self, xml: Element) -> list[Item]:
+        return [element("p", [visible(xml.get("string", ""))])]
 
     def on_tbl(self, xml: Element) -> list[Item]:
         table = Node("table")
@@ -4265,9 +4322,8 @@ def with_marks(items: list[Item], marks: Iterable[Element]) -> list[Item]:
     for mark in filter(is_on, marks):
         value = attribute(mark)
         name = value if mark.tag == "vertAlign" else mark.tag
-        if (
-            mark.tag == "position" and abs(int(LEADING_NUMBER.findall(value + " 0")[0])) > 4
-        ):  # moved by hand, in half points
+        half_points = int(LEADING_NUMBER.findall(value + " 0")[0]) if mark.tag == "position" else 0
+        if abs(half_points) > 4:  # moved by hand
             name = "subscript" if value.startswith("-") else "superscript"
         items = [element(WORD_MARKS[name], items)] if name in WORD_MARKS else items
     return items
@@ -4334,14 +4390,18 @@ class WordReader(OpenXmlReader):
         return name, levels, depths
 
     def on_p(self, xml: Element) -> list[Item]:
-        style = attribute(xml.find("pPr/pStyle"), default="\0")
+        style = attribute(child_at(xml, "pPr", "pStyle"), default="\0")
 
         def setting(path: str) -> str:
-            return attribute(xml.find(path)) or attribute(self.styled(style, path))
+            return attribute(child_at(xml, *path.split("/"))) or attribute(self.styled(style, path))
 
         self.hides_runs = is_on(self.styled(style, "rPr/vanish"))
         children = self.inside(xml)
-        if not children and (xml.find("pPr/rPr/del") is not None or xml.find("pPr/rPr/vanish") is not None):
+        if attribute(child_at(xml, "pPr", "framePr"), "dropCap", "none") != "none":
+            return [element(RUN_ON, [plain_text(children)])]
+        if child_at(xml, "pPr", "rPr", "del") is not None:  # the paragraph's end was deleted
+            return [element(RUN_ON, children)] if children else []
+        if not children and child_at(xml, "pPr", "rPr", "vanish") is not None:
             return []
         name = attribute(self.styled(style, "name"), default=style)
         named = HEADING_STYLE.fullmatch(name)  # Word keeps these names in English in every language
@@ -4372,7 +4432,7 @@ class WordReader(OpenXmlReader):
             self.fields[-1:] = [self.fields[-1] + "\n"] if kind == "separate" else []
         if (choices := xml.find("ffData/ddList[listEntry]")) is not None:
             return [attribute(choices.findall("listEntry")[int(attribute(choices.find("result"), default="0"))])]
-        if (box := xml.find("ffData/checkBox")) is None:
+        if (box := child_at(xml, "ffData", "checkBox")) is None:
             return []
         return ["[x] " if is_on(box.find("default" if box.find("checked") is None else "checked")) else "[ ] "]
 
@@ -4433,13 +4493,15 @@ class SlidesReader(OpenXmlReader):
         holder = shape.find("*/nvPr/ph")
         return "" if holder is None else holder.get("type", "body")
 
-    def position(self, shape: Element) -> tuple[int, int]:
-        """From the top, then from the left. A placeholder may leave its place to the layout."""
+    def models(self, shape: Element) -> list[Element]:
+        """What a placeholder takes its place and its bullets from, if it names none."""
         index = attribute(shape.find("*/nvPr/ph"), "idx")
-        models = [
-            model for model in self.layout.iter("sp") if index and attribute(model.find("*/nvPr/ph"), "idx") == index
-        ]
-        corner = next((corner for xml in (shape, *models) for corner in xml.iter("off")), None)
+        shapes = self.layout.iter("sp") if index else ()
+        return [model for model in shapes if attribute(model.find("*/nvPr/ph"), "idx") == index]
+
+    def position(self, shape: Element) -> tuple[int, int]:
+        """From the top, then from the left."""
+        corner = next((corner for xml in (shape, *self.models(shape)) for corner in xml.iter("off")), None)
         return int(attribute(corner, "y", "0")) // 100_000, int(attribute(corner, "x", "0"))  # to about 3 mm
 
     def on_spTree(self, xml: Element) -> list[Item]:
@@ -4448,7 +4510,8 @@ class SlidesReader(OpenXmlReader):
     on_grpSp = on_spTree
 
     def on_sp(self, xml: Element) -> list[Item]:
-        self.has_bullets = self.role(xml) in ("body", "obj")
+        is_plain = any(model.find("txBody/lstStyle/lvl1pPr/buNone") is not None for model in self.models(xml))
+        self.has_bullets = self.role(xml) in ("body", "obj") and not is_plain
         self.counts.clear()
         items = [] if self.role(xml) in ("title", "ctrTitle", "sldNum") else self.inside(xml)
         self.has_bullets = False
@@ -4457,28 +4520,37 @@ class SlidesReader(OpenXmlReader):
     def on_p(self, xml: Element) -> list[Item]:
         depth = int(attribute(xml.find("pPr"), "lvl", "0"))
         children = self.inside(xml)
-        label = (
-            "-" if xml.find("pPr/buChar") is not None or (self.has_bullets and xml.find("pPr/buNone") is None) else ""
-        )
-        if children and (numbering := xml.find("pPr/buAutoNum")) is not None:
+        inherits_bullet = self.has_bullets and child_at(xml, "pPr", "buNone") is None
+        label = "-" if inherits_bullet or child_at(xml, "pPr", "buChar") is not None else ""
+        if children and (numbering := child_at(xml, "pPr", "buAutoNum")) is not None:
             style = SLIDE_NUMBERS.get(numbering.get("type", "")[:7], "1")
             level = Level(style, f"%{depth + 1}.", int(numbering.get("startAt", "1")))
             label = next_label(self.counts[""], {depth: level}, depth)
         return paragraph(children, "p", label, depth)
 
     def on_r(self, xml: Element) -> list[Item]:
-        items = self.inside(xml)
+        items = in_font(attribute(child_at(xml, "rPr", "sym"), "typeface"), self.inside(xml), MOVED_SYMBOLS)
         if baseline := attribute(xml.find("rPr"), "baseline").strip("0%"):
             items = [element("sub" if baseline.startswith("-") else "sup", items)]
         if attribute(xml.find("rPr"), "strike", "noStrike") != "noStrike":
             items = [element("s", items)]
-        link = self.links.get(attribute(xml.find("rPr/hlinkClick"), "id"), "")
+        link = self.links.get(attribute(child_at(xml, "rPr", "hlinkClick"), "id"), "")
         return [element("a", items, href=link)] if ":" in link else items
 
 
 @lru_cache(20_000)
 def column_number(letters: str) -> int:
     return sum((ord(letter) - 64) * 26**place for place, letter in enumerate(reversed(letters)))
+
+
+def fill_down(rows: Mapping[int, dict[int, str]], column: int, top: int, bottom: int) -> None:
+    """A cell that spans rows stands in each of them."""
+    for below in filter(None, map(rows.get, range(top + 1, min(bottom, top + 1000) + 1))):
+        below[column] = rows[top][column]
+
+
+def with_address(text: str, address: str) -> str:
+    return text if address.removeprefix("mailto:").rstrip("/") in text else f"{text} ({one_line(address, MAX_URL)})"
 
 
 def sheet(name: str, rows: Sequence[Mapping[int, str]], deadline: Deadline) -> list[Item]:
@@ -4509,10 +4581,27 @@ class SheetsReader(OpenXmlReader):
         }
         self.strings = [self.string(xml) for xml in package.tree(self.links.get("sharedStrings", ""))]
         items: list[Item] = []
+        parts = self.links
         for entry in workbook.findall("sheets/sheet"):
             name = entry.get("name", "") + " (hidden)" * (entry.get("state", "visible") != "visible")
-            items += sheet(name, self.rows(self.links[attribute(entry, "id")]), package.deadline)
+            if key := attribute(entry, "id"):  # a sheet of macros has none
+                self.links = package.relations(parts[key])
+                items += sheet(name, self.rows(parts[key]), package.deadline)
+                items += self.drawings()
         return package.document(items, self.top.get("core-properties", ""))
+
+    def drawings(self) -> list[Item]:
+        """The text boxes, pictures and charts that lie on a sheet."""
+        part = self.links.get("drawing", "")
+        self.links = self.package.relations(part)
+        return [element("div", self.inside(anchor)) for anchor in self.package.tree(part)]
+
+    def on_p(self, xml: Element) -> list[Item]:
+        return paragraph(self.inside(xml))
+
+    def on_chart(self, xml: Element) -> list[Item]:
+        """Its titles. Its figures are in the cells."""
+        return [item for item in super().on_chart(xml) if not isinstance(item, Grid)]
 
     @staticmethod
     def string(xml: Element) -> str:
@@ -4530,12 +4619,13 @@ class SheetsReader(OpenXmlReader):
                 number = int(xml.get("r") or number + 1)
                 rows[number] = self.cells(xml)
                 self.package.deadline.check_size(count := count + len(rows[number]), MAX_CELLS)
-            elif xml.tag == "mergeCell":  # a cell that spans rows stands in each of them
-                column = column_number(COLUMN_LETTERS.findall(xml.get("ref", ""))[0])
-                top, *_, bottom = map(int, WHOLE_NUMBER.findall(xml.get("ref", "")) * 2)
-                for below in range(top + 1, min(bottom, top + 1000) + 1) if column in rows.get(top, ()) else ():
-                    if rows.get(below):
-                        rows[below][column] = rows[top][column]
+            elif xml.tag in ("mergeCell", "hyperlink") and (corner := CELL_RANGE.match(xml.get("ref", ""))):
+                column = column_number(corner[1])
+                top = int(corner[2])
+                if column in rows.get(top, ()) and xml.tag == "mergeCell":
+                    fill_down(rows, column, top, int(corner[3] or top))
+                elif column in rows.get(top, ()):
+                    rows[top][column] = with_address(rows[top][column], self.links.get(attribute(xml, "id"), ""))
         return list(filter(None, rows.values()))
 
     def finished(self, part: str) -> Iterator[Element]:
@@ -4716,24 +4806,37 @@ class OpenDocumentReader(XmlReader):
     def on_spreadsheet(self, xml: Element) -> list[Item]:
         items: list[Item] = []
         for table in xml.findall("table"):
-            rows: list[dict[int, str]] = []
-            for row in own(table, "table-row"):
-                if cells := self.cells(row):  # an empty row may be repeated a million times
-                    self.package.deadline.check_size((len(rows) + repeats(row, "rows")) * len(cells), MAX_CELLS)
-                    rows += [cells] * repeats(row, "rows")
             is_hidden = self.properties(attribute(table, "style-name")).get("display") == "false"
-            items += sheet(attribute(table, "name") + " (hidden)" * is_hidden, rows, self.package.deadline)
+            items += sheet(attribute(table, "name") + " (hidden)" * is_hidden, self.rows(table), self.package.deadline)
         return items
 
-    def cells(self, row: Element) -> dict[int, str]:
-        cells: dict[int, str] = {}
+    def rows(self, table: Element) -> list[dict[int, str]]:
+        rows: dict[int, dict[int, str]] = {}
+        merges = []
+        top = 0
+        for row in own(table, "table-row"):
+            height = repeats(row, "rows")
+            cells = {}
+            for column, cell, text in self.cells(row):
+                cells[column] = text
+                merges += [(column, top, top + int(n) - 1) for n in [attribute(cell, "number-rows-spanned")] if n]
+            if cells:  # an empty row may be repeated a million times
+                self.package.deadline.check_size((len(rows) + height) * len(cells), MAX_CELLS)
+                rows |= dict.fromkeys(range(top, top + height), cells)
+            top += height
+        for merge in self.package.deadline.each(merges):
+            fill_down(rows, *merge)
+        return list(rows.values())
+
+    def cells(self, row: Element) -> Iterator[tuple[int, Element, str]]:
+        """Those that have text, each with its column."""
         column = 0
         for cell in row:
             width = repeats(cell, "columns")
             if len(cell) and (text := attribute(cell, "date-value").replace("T", " ") or plain_text(self.inside(cell))):
-                cells |= dict.fromkeys(range(column, min(column + width, 2**14)), text.replace("\n\n", "\n"))
+                text = with_address(text.replace("\n\n", "\n"), attribute(next(cell.iter("a"), None), "href"))
+                yield from ((at, cell, text) for at in range(column, min(column + width, 2**14)))
             column += width
-        return cells
 
     def on_page(self, xml: Element) -> list[Item]:
         def position(shape: Element) -> list[float]:
@@ -5123,7 +5226,7 @@ def read_office(reader: Callable[[Package], Any], response: Response, _: FetchOp
 
 def read_old_office(response: Response, options: FetchOptions, deadline: Deadline) -> Page:
     is_locked = "EncryptedPackage".encode("utf-16-le") in response.body
-    remedy = "It is in an old binary Office format or RTF. Save it as .docx, .xlsx, .pptx or .eml."
+    remedy = "It is in a binary Office format or RTF. Save it as .docx, .xlsx, .pptx or .eml."
     raise locked() if is_locked else WebSearchError("unreadable", remedy)
 
 
@@ -5244,7 +5347,7 @@ READERS = {
     "application/x-ipynb+json": Reader(read_notebook, "ipynb", r'\{\s*"cells":\s*\[\s*\{\s*"cell_type"', memory=15),
     "message/rfc822": Reader(read_mail, "eml", memory=15),
     "multipart/related": Reader(read_mail, "mht mhtml", memory=15),
-    "application/x-ole-storage": Reader(read_old_office, "", r"\xd0\xcf\x11\xe0|\{\\rtf"),
+    "application/x-ole-storage": Reader(read_old_office, "", r"\xd0\xcf\x11\xe0|\{\\rtf|PK.*ms-excel\.sheet\.binary"),
     "image/png": Reader(partial(read_image, "image/png"), "", r"\x89PNG\r\n"),
     "image/jpeg": Reader(partial(read_image, "image/jpeg"), "", r"\xff\xd8\xff"),
     "image/gif": Reader(partial(read_image, "image/gif"), "", r"GIF8[79]a"),
