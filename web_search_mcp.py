@@ -33,8 +33,8 @@ What it reads: the variables in Config (section 3); the system's proxy settings 
 What it writes: stdout, and one audit line per call on stderr. Only `index` and the class Index write to disk: the
   index file, built beside it as FILE.partial and then renamed, and SQLite's own temporary files meanwhile.
 What it runs: no subprocess, no eval, no page scripts, no macros.
-Imported only when needed: argparse, base64, charset_normalizer, email, hashlib, hmac, html2text, http, ipaddress,
-  logging, pathlib, pypdf, requests, signal, socket, socketserver, sqlite3, ssl, urllib3, xml, zipfile.
+Imported only when needed: argparse, base64, charset_normalizer, copy, email, hashlib, hmac, html2text, http,
+  ipaddress, logging, pathlib, pypdf, requests, signal, socket, socketserver, sqlite3, ssl, urllib3, xml, zipfile.
   Importing this file starts nothing.
 
 Each section opens with its model, and uses only names defined above it:
@@ -70,7 +70,6 @@ from bisect import bisect_right
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from copy import copy as shallow_copy
 from datetime import date, datetime, timedelta
 from fnmatch import fnmatchcase
 from functools import cache, cached_property, lru_cache, partial
@@ -1449,10 +1448,9 @@ def make_tls_context(config: Config, for_proxy: bool, with_certificate: bool) ->
     # urllib3 1.26 tells OpenSSL no name for a site that is an IP address. With this off, it matches names itself.
     context.check_hostname = for_proxy or not imported("urllib3").__version__.startswith("1.")
     paths = ssl.get_default_verify_paths()
-    if not (context.cert_store_stats()["x509"] or paths.capath and os.listdir(paths.capath)):
-        context.load_verify_locations(
-            imported("requests").certs.where()
-        )  # no system store, as with python.org on macOS
+    has_store = context.cert_store_stats()["x509"] or (paths.capath and os.listdir(paths.capath))
+    if not has_store:  # as with python.org's build on macOS
+        context.load_verify_locations(imported("requests").certs.where())
     for source, path in (("--ca-bundle", config.ca_bundle), ("REQUESTS_CA_BUNDLE", os.getenv("REQUESTS_CA_BUNDLE"))):
         try:
             if path and path != paths.cafile:
@@ -1475,10 +1473,8 @@ class Network:
         self.policy = Policy(config)
         self.no_proxy = config.no_proxy or read_list(os.getenv("no_proxy") or os.getenv("NO_PROXY"))
         endpoints = [getattr(config, name) for name in config.changed() if is_url_setting(name)]
-        configured = [urlsplit(url).netloc.rpartition("@")[2] for url in endpoints] + [
-            rule.host for rule in config.host_headers
-        ]
-        named = [*config.client_cert_hosts, *configured]
+        named = [*config.client_cert_hosts, *(rule.host for rule in config.host_headers)]
+        named += [urlsplit(url).netloc.rpartition("@")[2] for url in endpoints]
         self.certified = HostList(named, "client_cert_hosts", subdomains=False)  # may see the client certificate
         self.idle: dict[tuple[str, int], list[Connection]] = {}
         self.contexts: dict[tuple[bool, bool], ssl.SSLContext] = {}
@@ -1516,7 +1512,7 @@ class Network:
 
     def connect(self, url: str, policy: Policy | None, deadline: Deadline) -> Connection:
         proxy = self.proxy_for(url)
-        (host, port) = endpoint_of(url)
+        host, port = endpoint_of(url)
         if policy:
             policy.check_host(host, port)
         if policy and proxy:
@@ -1528,7 +1524,7 @@ class Network:
 
     def operator_headers(self, url: str) -> dict[str, str]:
         """The operator's headers for this host. They travel unencrypted only on loopback, or if http:// was named."""
-        (host, port) = endpoint_of(url)
+        host, port = endpoint_of(url)
         scheme = urlsplit(url).scheme
         headers: dict[str, str] = {}
         for rule in self.config.host_headers:
@@ -1542,10 +1538,9 @@ class Network:
     def prepare(self, request: Request, cookies: Any = None) -> Any:
         headers = {"User-Agent": OWN_AGENT, "Accept-Encoding": "gzip", **request.headers}
         method = "GET" if request.body is None else "POST"
+        unprepared = imported("requests").Request(method, request.url, headers, json=request.body, cookies=cookies)
         try:
-            return (
-                imported("requests").Request(method, request.url, headers, json=request.body, cookies=cookies).prepare()
-            )
+            return unprepared.prepare()
         except ValueError as error:
             raise WebSearchError("invalid", f"Not a valid URL: {foreign(str(error))}") from None
 
@@ -2032,14 +2027,11 @@ def become_formula(node: Node, source: str) -> None:
 
 
 def spell_math(node: Node, parent: Node) -> None:
-    given = (
-        n.text() for n in node.descendants() if n.tag.endswith("annotation") and "tex" in n.get("encoding").lower()
-    )
-    if node.tag == "script":  # MathJax draws a formula just before its source
-        for drawn in takewhile(
-            lambda item: isinstance(item, Node) and "MathJax" in item.source, parent.children[-2:-5:-1]
-        ):
-            parent.children.remove(drawn)
+    annotations = (inner for inner in node.descendants() if inner.tag.endswith("annotation"))
+    given = (inner.text() for inner in annotations if "tex" in inner.get("encoding").lower())
+    before = parent.children[-2:-5:-1] if node.tag == "script" else []  # MathJax draws a formula just before its source
+    for drawn in takewhile(lambda item: isinstance(item, Node) and "MathJax" in item.source, before):
+        parent.children.remove(drawn)
     become_formula(node, next(given, "") or node.get("alttext") or tex(node))
 
 
@@ -2401,9 +2393,8 @@ def is_hidden(node: Node) -> bool:
 
 def traits_of(node: Node) -> tuple[str, ...]:
     """What an element's attributes make of it, whatever its tag."""
-    words = TELLING_WORDS.intersection(
-        node.source.lower().replace('"', " ").replace("'", " ").replace("=", " ").split()
-    )
+    spaced = node.source.lower().replace('"', " ").replace("'", " ").replace("=", " ")
+    words = TELLING_WORDS.intersection(spaced.split())
     if not words:
         return ()
     traits = [ROLE_TRAITS.get(node.get("role")), *map(CLASS_TRAITS.get, node.get("class").split())]
@@ -2866,11 +2857,8 @@ def holds_data(node: Node, rows: list[list[Node]]) -> bool:
 
 def unwrapped(cell: Node) -> list[Item]:
     inner = cell.elements()
-    return (
-        inner[0].children
-        if len(inner) == 1 and inner[0].tag == "p" and inner[0].text() == cell.text()
-        else cell.children
-    )
+    is_one_paragraph = len(inner) == 1 and inner[0].tag == "p" and inner[0].text() == cell.text()
+    return inner[0].children if is_one_paragraph else cell.children
 
 
 def icon_label(cell: Node) -> str:
@@ -3042,9 +3030,7 @@ CLASS_WORD = pattern(r"[A-Z]?[a-z]{2,}")
 TOPIC_WORD = pattern(r"[\u3040-\u9fff]{2}|\w{4,}")
 THREAD_TYPE = pattern("Discussion|QAPage")
 ARTICLE_TYPE = pattern("Article|Posting")
-TITLED_TAGS = (
-    word_set("section dt") | HEADINGS.keys()
-)  # their ids are made from their text, which may be about anything
+TITLED_TAGS = word_set("section dt").union(HEADINGS)  # their ids are made from their text, which may be about anything
 SECTION_CLASS = pattern(r"""class=["']?sect(?:ion|\d)(?:["']| id)""")
 FURNITURE = word_set("menu footer dialog consent")
 ASIDE = FURNITURE | {"comment"}  # counts for little when the page as a whole is measured
@@ -3069,29 +3055,29 @@ PROSE_FROM = 40  # what a block has beyond this many characters counts as prose
 # Each feature's weight on a page with next to no prose, and on one with much; other pages lie between. A block is
 # kept if its features add up to more than 0. Fitted by .ci/fit.py on WCXB (Murrough Foley, 2026, CC-BY-4.0).
 WEIGHTS = """
-after_lead           -0.29 -0.79      group_length          0.05  0.12      near_end             -0.15 -0.52
-any                  -0.66 -0.50      group_links          -0.28 -0.29      near_headline         0.83  0.61
-before_headline      -0.76 -0.33      group_of_one         -0.16 -0.59      no_headline           0.69  1.15
-beside_lead           0.01  0.06      group_on_topic        0.73  0.29      not_in_stated_body   -0.36 -0.34
-body                  0.57  0.24      group_repeats        -1.44 -1.04      outside_article      -0.56 -0.94
-box_density          -0.03  0.44      group_stops           0.20  0.27      outside_articleBody  -0.37 -0.41
-box_links            -0.45 -0.70      group_text            1.77  0.90      outside_main         -1.69 -0.95
-byline               -0.00 -0.52      header               -0.38 -0.15      page_lead            -0.27 -0.38
-callout               0.09  0.17      hidden               -0.50 -0.50      page_prose           -0.63 -0.18
-caption              -1.25 -1.36      in_core               0.53  0.71      product               0.06 -0.37
-comment              -0.76 -1.24      in_stated_body        0.05  0.10      promo                -0.50 -0.50
-consent              -0.80 -0.82      in_wide_core         -0.19  0.54      prose_nearby         -0.43  0.13
-details               0.10  0.52      is_code               0.29  0.36      quote                 0.57  0.41
-dialog               -1.45 -1.08      is_heading            0.73  0.17      related              -0.67 -0.62
-ends_in_colon         0.31  0.32      is_item              -0.99 -0.02      repeat_long          -2.11 -2.54
-ends_in_dots         -1.02 -0.92      is_other             -0.70 -0.76      repeat_short         -0.74 -0.71
-ends_in_stop          0.19  0.15      is_paragraph          0.07 -0.54      review               -0.61 -0.50
-ends_open            -0.14 -0.05      is_table             -0.06  0.30      set_aside            -0.82 -0.68
-figure               -0.65 -0.86      legal                -0.31 -0.37      sidebar              -0.50 -0.50
-footer               -1.48 -1.36      length               -0.06 -0.08      slider               -0.83 -0.50
-form                 -0.54 -0.77      links                -0.35 -0.36      thread               -0.61 -0.73
-group_count           1.09  0.28      listing               1.50  0.22      with_headline         0.82  0.66
-group_leads           0.19  0.09      menu                 -0.50 -0.50
+after_lead           -0.30 -0.79      group_length          0.03  0.12      near_end             -0.15 -0.52
+any                  -0.65 -0.49      group_links          -0.29 -0.29      near_headline         0.81  0.61
+before_headline      -0.76 -0.33      group_of_one         -0.15 -0.59      no_headline           0.70  1.16
+beside_lead           0.01  0.05      group_on_topic        0.72  0.29      not_in_stated_body   -0.36 -0.34
+body                  0.55  0.24      group_repeats        -1.43 -1.03      outside_article      -0.55 -0.94
+box_density           0.00  0.44      group_stops           0.19  0.26      outside_articleBody  -0.39 -0.43
+box_links            -0.43 -0.70      group_text            1.78  0.92      outside_main         -1.68 -0.96
+byline               -0.01 -0.53      header               -0.35 -0.14      page_lead            -0.28 -0.38
+callout               0.11  0.19      hidden               -0.50 -0.50      page_prose           -0.62 -0.19
+caption              -1.23 -1.34      in_core               0.51  0.69      product               0.04 -0.38
+comment              -0.82 -1.25      in_stated_body        0.05  0.10      promo                -0.50 -0.50
+consent              -0.77 -0.81      in_wide_core         -0.17  0.56      prose_nearby         -0.42  0.13
+details               0.10  0.53      is_code               0.29  0.35      quote                 0.59  0.42
+dialog               -1.43 -1.06      is_heading            0.74  0.17      related              -0.67 -0.62
+ends_in_colon         0.31  0.32      is_item              -0.99 -0.02      repeat_long          -2.09 -2.53
+ends_in_dots         -1.00 -0.91      is_other             -0.69 -0.76      repeat_short         -0.74 -0.71
+ends_in_stop          0.18  0.15      is_paragraph          0.07 -0.54      review               -0.68 -0.50
+ends_open            -0.13 -0.05      is_table             -0.06  0.31      set_aside            -0.81 -0.68
+figure               -0.67 -0.86      legal                -0.31 -0.37      sidebar              -0.50 -0.50
+footer               -1.46 -1.35      length               -0.07 -0.08      slider               -0.80 -0.50
+form                 -0.54 -0.77      links                -0.35 -0.35      thread               -0.61 -0.73
+group_count           1.07  0.28      listing               1.50  0.22      with_headline         0.81  0.65
+group_leads           0.21  0.09      menu                 -0.50 -0.50
 """
 Features = dict[str, float]
 
@@ -3842,9 +3828,8 @@ class MarkdownWriter(TextWriter):
         """An absolute URL that Markdown need not escape. Nothing for scripts, data, or a place on this same page."""
         if reference not in self.addresses:
             url = "" if reference.startswith("#") or not reference else visible(join_url(self.base, reference))
-            is_here = (
-                "#" in url and without_fragment(url) == self.url and not url.partition("#")[2].startswith(("/", "!"))
-            )
+            page, mark, fragment = url.partition("#")
+            is_here = mark and page == self.url and not fragment.startswith(("/", "!"))
             is_usable = len(url) <= MAX_URL and not is_here and not UNUSABLE_LINK.match(url)
             self.addresses[reference] = UNSAFE_IN_LINK.sub(lambda found: quote(found[0]), url) if is_usable else ""
         self.address_room -= len(self.addresses[reference])
@@ -3916,9 +3901,9 @@ def is_on(switch: Element | None) -> bool:
 
 
 def clean_text(text: str) -> str:
-    return visible(
-        ESCAPED_CHARACTER.sub(lambda found: well_formed(chr(int(found[1], 16))), text) if "_x" in text else text
-    )
+    if "_x" in text:
+        text = ESCAPED_CHARACTER.sub(lambda found: well_formed(chr(int(found[1], 16))), text)
+    return visible(text)
 
 
 # What the Symbol font shows for each code, stored as it is or moved up by F000. Read plainly, 5 µg would be 5 mg.
@@ -3992,9 +3977,8 @@ class Package:
 
     def document(self, children: Iterable[Item], properties: str) -> Document:
         facts = {xml.tag: xml.text or "" for xml in self.tree(properties).iter()}
-        return Document(
-            children, one_line(facts.get("title", "")), parse_day(facts.get("modified") or facts.get("date"))
-        )
+        day = parse_day(facts.get("modified") or facts.get("date"))
+        return Document(children, one_line(facts.get("title", "")), day)
 
 
 class Level(NamedTuple):
@@ -4178,8 +4162,6 @@ def shown_number(number: float, code: str, epoch: datetime) -> str:
 
 OFFICE_MATH = {"f": "mfrac", "sSup": "msup", "sSub": "msub", "sSubSup": "msubsup", "m": "mtable"}
 OFFICE_MATH |= dict.fromkeys(word_set("oMath r t e ins num den sup sub deg func fName"), "mrow") | {"mr": "mtr"}
-
-
 MATH_ATTRIBUTES = word_set("linethickness notation open close separators")
 
 
@@ -4202,11 +4184,8 @@ def office_math(xml: Element) -> Node:
 
 
 def mathml(xml: Element) -> Node:
-    return element(
-        xml.tag,
-        list(map(mathml, xml)) or [visible(xml.text or "")],
-        **{k: v for k, v in xml.items() if k in MATH_ATTRIBUTES},
-    )
+    attributes = {name: value for name, value in xml.items() if name in MATH_ATTRIBUTES}
+    return element(xml.tag, list(map(mathml, xml)) or [visible(xml.text or "")], **attributes)
 
 
 def chart_points(series: Element, *parts: str) -> dict[int, str]:
@@ -4220,6 +4199,12 @@ def chart_points(series: Element, *parts: str) -> dict[int, str]:
                 text = shown_number(float(text), code, EXCEL_EPOCH) if code else text
             points[int(point.get("idx", 0))] += text + " "
     return points
+
+
+def nearest_below(xml: Element, tag: str) -> Iterator[Element]:
+    """The nearest elements of a kind, through whatever wraps them."""
+    for child in xml:
+        yield from [child] if child.tag == tag else nearest_below(child, tag)
 
 
 class OpenXmlReader(XmlReader):
@@ -4264,12 +4249,12 @@ class OpenXmlReader(XmlReader):
     def on_tbl(self, xml: Element) -> list[Item]:
         table = Node("table")
         above: dict[int, Node] = {}
-        for row in own(xml, "tr"):
+        for row in nearest_below(xml, "tr"):
             if row.find("trPr/del") is not None:
                 continue
             column = min(int(attribute(row.find("trPr/gridBefore"), default="0")), 100)
             cells = [Node("th") for _ in range(column)]
-            for cell in own(row, "tc"):
+            for cell in nearest_below(row, "tc"):
                 width = int(attribute(cell.find("tcPr/gridSpan"), default="1"))
                 merge = cell.find("tcPr/vMerge")
                 continues = cell.get("vMerge") or (merge is not None and attribute(merge) != "restart")
@@ -4297,12 +4282,6 @@ class OpenXmlReader(XmlReader):
         """A SmartArt diagram."""
         diagram = self.package.tree(self.links.get(attribute(xml, "dm"), ""))
         return [element("p", [visible(part.text or "") for part in text.iter("t")]) for text in diagram.iter("p")]
-
-
-def own(xml: Element, tag: str) -> Iterator[Element]:
-    """The nearest elements of a kind, through whatever wraps them."""
-    for child in xml:
-        yield from [child] if child.tag == tag else own(child, tag)
 
 
 WORD_NUMBERS = {
@@ -4573,12 +4552,10 @@ class SheetsReader(OpenXmlReader):
         from_1904 = attribute(workbook.find("workbookPr"), "date1904") in ("1", "true")
         self.epoch = datetime(1904, 1, 1) if from_1904 else EXCEL_EPOCH
         styles = package.tree(self.links.get("styles", ""))
-        codes = BUILT_IN_FORMATS | {
-            int(xml.get("numFmtId", 0)): xml.get("formatCode", "") for xml in styles.findall("numFmts/*")
-        }
-        self.formats = {
-            str(n): codes.get(int(xml.get("numFmtId", 0))) for n, xml in enumerate(styles.findall("cellXfs/*"))
-        }
+        defined = {int(xml.get("numFmtId", 0)): xml.get("formatCode", "") for xml in styles.findall("numFmts/*")}
+        codes = BUILT_IN_FORMATS | defined
+        used = [int(xml.get("numFmtId", 0)) for xml in styles.findall("cellXfs/*")]
+        self.formats = {str(place): codes.get(number) for place, number in enumerate(used)}
         self.strings = [self.string(xml) for xml in package.tree(self.links.get("sharedStrings", ""))]
         items: list[Item] = []
         parts = self.links
@@ -4687,9 +4664,8 @@ class OpenDocumentReader(XmlReader):
         items = [item for body in content.findall("body/*") for item in self.convert(body)]
         margins = [xml for xml in sheets[0].findall("master-styles/*/*") if xml.tag.startswith(("header", "footer"))]
         texts = dict.fromkeys(plain_text(self.inside(xml)) for xml in margins if content.find("body/text") is not None)
-        return package.document(
-            [*items, *self.notes, *(element("p", [text]) for text in texts)], "meta.xml" * ("meta.xml" in package.names)
-        )
+        items += [*self.notes, *(element("p", [text]) for text in texts)]
+        return package.document(items, "meta.xml" * ("meta.xml" in package.names))
 
     def read_properties(self, name: str) -> dict[str, str]:
         """A style's properties, with those that it inherits, and under "name" all the names in its line."""
@@ -4731,25 +4707,19 @@ class OpenDocumentReader(XmlReader):
 
     def on_p(self, xml: Element) -> list[Item]:
         name = self.properties(attribute(xml, "style-name"))["name"]
-        return paragraph(
-            self.on_span(xml), "pre" if CODE_STYLE.search(name) else "h1" if name.endswith("Title/Heading/") else "p"
-        )
+        tag = "pre" if CODE_STYLE.search(name) else "h1" if name.endswith("Title/Heading/") else "p"
+        return paragraph(self.on_span(xml), tag)
 
     def on_h(self, xml: Element) -> list[Item]:
         rank = max(1, int(attribute(xml, "outline-level", "1")))
-        label = (
-            "" if self.lists or attribute(xml, "is-list-header") else next_label(self.counts[0], self.outline, rank - 1)
-        )
+        is_counted = not self.lists and not attribute(xml, "is-list-header")
+        label = next_label(self.counts[0], self.outline, rank - 1) if is_counted else ""
         return paragraph(self.on_span(xml), f"h{min(rank, 6)}", label)
 
     def on_list(self, xml: Element) -> list[Item]:
         style = attribute(xml, "style-name") or "".join(self.lists[-1:])
-        if not (
-            self.lists
-            or self.slides
-            or attribute(xml, "continue-numbering") == "true"
-            or attribute(xml, "continue-list")
-        ):
+        continues = attribute(xml, "continue-numbering") == "true" or attribute(xml, "continue-list")
+        if not (self.lists or self.slides or continues):
             self.counts[style].clear()
         depth = len(self.lists)
         levels = self.levels(self.styles.get(style))
@@ -4796,7 +4766,10 @@ class OpenDocumentReader(XmlReader):
         return [element("img", alt=xml.text or "")]
 
     def on_table(self, xml: Element) -> list[Item]:
-        rows = [element("tr", [cell for xml in row for cell in self.convert(xml)]) for row in own(xml, "table-row")]
+        rows = [
+            element("tr", [cell for xml in row for cell in self.convert(xml)])
+            for row in nearest_below(xml, "table-row")
+        ]
         return [element("table", rows)]
 
     def on_table_cell(self, xml: Element) -> list[Item]:
@@ -4814,7 +4787,7 @@ class OpenDocumentReader(XmlReader):
         rows: dict[int, dict[int, str]] = {}
         merges = []
         top = 0
-        for row in own(table, "table-row"):
+        for row in nearest_below(table, "table-row"):
             height = repeats(row, "rows")
             cells = {}
             for column, cell, text in self.cells(row):
@@ -5159,9 +5132,8 @@ def read_notebook(response: Response, options: FetchOptions, deadline: Deadline)
             data = {kind: "".join(value) for kind, value in output.get("data", {}).items() if kind.startswith("text/")}
             plain = output.get("text") or data.get("text/plain", "")
             if data and (not plain or plain.startswith("<")):  # only the name of an object
-                plain = data.get("text/markdown") or plain_text(
-                    [parse_html(data.get("text/html", ""), "", deadline).root]
-                )
+                shown = parse_html(data.get("text/html", ""), "", deadline)
+                plain = data.get("text/markdown") or plain_text([shown.root])
             parts.append(listing(plain or failure, "output"))
     return text_page("\n\n".join(filter(None, parts)), response.url, deadline)
 
@@ -5396,9 +5368,8 @@ def media_type(response: Response) -> str:
         return "text/markdown"
     is_labelled = bool(TEXT_LABEL.match(label))
     is_source = label.startswith("text/x-") or (label == "text/plain" and "x-content-type-options" in response.headers)
-    looks_like_html = HTML_START.match(head) or (
-        not is_labelled and (ANY_TAG_START.match(head) or named == "text/html")
-    )
+    may_be_html = ANY_TAG_START.match(head) or named == "text/html"
+    looks_like_html = HTML_START.match(head) or (may_be_html and not is_labelled)
     if looks_like_html and not is_source and named != "text/markdown":
         return "text/html"
     known = (media for media in (named, label) if media in READERS and not media.startswith(("image/", "text/html")))
@@ -5417,12 +5388,9 @@ def behind_html_label(body: bytes, head: str) -> str:
 def read_with(function: Callable[[bytes], str], response: Response, options: FetchOptions, deadline: Deadline) -> Any:
     """A caller's own reader gives Markdown or HTML."""
     text = well_formed(function(response.body))
-    is_html = HTML_START.match(text) or ANY_TAG_START.match(text)
-    return (
-        Document([parse_html(text, response.url, deadline).root])
-        if is_html
-        else text_page(text, response.url, deadline)
-    )
+    if HTML_START.match(text) or ANY_TAG_START.match(text):
+        return Document([parse_html(text, response.url, deadline).root])
+    return text_page(text, response.url, deadline)
 
 
 def own_reader(response: Response, config: Config) -> Reader | None:
@@ -5527,9 +5495,7 @@ SHORTEST_EXCERPT = 120
 BONUS = 0.35  # the weight of each run of letters, of a whole word or phrase, and of a match in a heading
 MAX_TERMS = 60
 MAX_PHRASE = 8  # words
-RELEVANT = (
-    0.35  # of the best passage's score; those below it are left out. A hit, which has one chance, goes to half that
-)
+RELEVANT = 0.35  # of the best passage's score; the rest is left out. A hit, which has one chance, goes to half that
 QUESTION_WORDS = word_set(
     "a about an and are as at be by can do does for from how i in is it me my of on or should that the this to was "
     "what when where which who why with you"
@@ -5546,10 +5512,7 @@ WORD = pattern(rf"[{UNSPACED}]|(?:[^\W_{UNSPACED}]+|[{INDIC}]+)+")  # without sp
 UNSPACED_RUN = pattern(rf"([{UNSPACED}]+)")
 # What would be lost without its signs: an option, and an operator.
 LITERAL = pattern(r'-(?<![\w-]-)-?[a-z][\w-]{0,40}|`[^\w\s`"]{1,4}`|[-+/<>=!?&|^%~:@.]{2,4}')
-SIGNS_IN_NAMES = {
-    "plusplus ": pattern(r"\+\+(?<=\b[a-z]\+\+)"),
-    "sharp ": pattern(r"#(?<=\b[a-z]#)(?![a-z])"),
-}  # C++, C#
+SIGNS_IN_NAMES = {"plusplus ": pattern(r"\+\+(?<=\b[a-z]\+\+)"), "sharp ": pattern(r"#(?<=\b[a-z]#)(?![a-z])")}
 LINK_TARGET = pattern(r"\]\([^\s()]*\)")
 LINK = pattern(r"!?\[([^][]*)" + LINK_TARGET.pattern)
 QUERY_PART = pattern(r'(-?)["“„]([^"“”]+)["”“]|(\S+)')
@@ -5584,9 +5547,8 @@ def name_of(text: str) -> str:
 
 def names_of_anchor(anchor: str) -> list[str]:
     """os.path.join is also known as path.join and join, and guc-max-wal-size as max_wal_size."""
-    parts = [
-        part if part.isascii() and part.isalnum() else name_of(part) for part in NAME_PART.findall(anchor.lower())[-5:]
-    ]
+    parts = NAME_PART.findall(anchor.lower())[-5:]
+    parts = [part if part.isascii() and part.isalnum() else name_of(part) for part in parts]
     return ["".join(parts[start:]) for start in range(len(parts))]
 
 
@@ -5606,9 +5568,8 @@ class Sought:
             self.typed |= {term: word for word in (phrase or chunk).split() for term in terms_in(word)}
         units = list(self.typed)
         self.terms = ([unit for unit in units if unit not in QUESTION_WORDS] or units)[:MAX_TERMS]
-        pairs = [
-            f"{a} {b}" for a, b in zip(units, units[1:]) if a in self.terms and b in self.terms and (a + b).isalnum()
-        ]
+        neighbours = [(a, b) for a, b in zip(units, units[1:]) if a in self.terms and b in self.terms]
+        pairs = [f"{a} {b}" for a, b in neighbours if (a + b).isalnum()]
         whole = [" ".join(words_of(query))] if 1 < len(units) <= 3 else []
         self.phrases = [phrase for phrase in dict.fromkeys(self.required + pairs + whole) if phrase not in units]
         telling = [self.typed[term] for term in self.terms]
@@ -5617,7 +5578,7 @@ class Sought:
 
     def besides(self, title: str, body: str) -> Sought:
         """The query less the words in a page's title: they chose the page, and say nothing of where in it to look."""
-        rest = shallow_copy(self)
+        rest: Sought = imported("copy").copy(self)
         rest.terms = [term for term in self.terms if f" {term} " not in title and stem_of(term) in body] or self.terms
         return rest
 
@@ -5693,12 +5654,10 @@ FENCE = pattern(r"(?m)^([ >]*)(?:[-\w.]{1,5} )?(`{3,}(?!`)|~{3,}(?!~))([^`\n]*)$
 
 def open_fence(text: str, start: int, end: int) -> re.Match[str] | None:
     """The fence of the listing that is open at `end`, if none is at `start`."""
+    if text.find("```", start, end) < 0 and text.find("~~~", start, end) < 0:  # a quick look first
+        return None
     opened = None
-    for fence in (
-        FENCE.finditer(text, start, end)
-        if text.find("```", start, end) >= 0 or text.find("~~~", start, end) >= 0
-        else ()
-    ):
+    for fence in FENCE.finditer(text, start, end):
         if not opened:
             opened = fence
         elif fence[2].startswith(opened[2]) and not fence[3].strip():
@@ -5737,9 +5696,8 @@ def split_passages(page: Page, deadline: Deadline) -> list[Span]:
         if not previous or text.find("\n", previous.start) + 2 < heading.start:
             starts.add(heading.start)
     edges = sorted(starts | {len(text)})
-    return list(
-        deadline.each(span for start, stop in zip(edges, edges[1:]) for span in cut(text, start, stop, PASSAGE))
-    )
+    spans = (span for start, stop in zip(edges, edges[1:]) for span in cut(text, start, stop, PASSAGE))
+    return list(deadline.each(spans))
 
 
 LIST_ENTRY = pattern(r"(?m)^ *(?:-|\d+\.) (.*)")
@@ -5802,17 +5760,12 @@ def lead_in(page: Page, start: int) -> str:
 def passage_at(page: Page, start: int, end: int) -> Passage:
     text = page.content
     labels = [one_line(heading.text, 60) for heading in headings_above(page, start)[-3:]]
-    labels += [name.replace("=", " ") for name, at in page.anchors.items() if at <= start and name.startswith("page=")][
-        -1:
-    ]
+    pdf_pages = [name for name, at in page.anchors.items() if at <= start and name.startswith("page=")]
+    labels += [name.replace("=", " ") for name in pdf_pages[-1:]]
     before = "… " * (start > 0 and text[start - 1] != "\n")
     after = " …" * (end < len(text) and (text[end - 1] != "\n" or bool(fence_at(page, end))))
-    return Passage(
-        start,
-        end,
-        " > ".join(labels),
-        closed(lead_in(page, start) + before + text[start:end].strip("\n").rstrip() + after),
-    )
+    body = text[start:end].strip("\n").rstrip()
+    return Passage(start, end, " > ".join(labels), closed(lead_in(page, start) + before + body + after))
 
 
 class Ranking:
@@ -5825,23 +5778,21 @@ class Ranking:
         self.deadline = deadline
         self.starts = [start for start, _ in spans]
         scores = relevance(lines, sought, deadline)
-        stems = [
-            stem_of(part) for term in sought.terms for part in (term, *term.split()) if len(part) > 2 or part == term
-        ]
+        parts = [part for term in sought.terms for part in term.split() if len(part) > 2]
+        stems = list(map(stem_of, sought.terms + parts))
         matching = (n for n in sorted(range(len(spans)), key=scores.__getitem__, reverse=True) if scores[n])
         matching = (n for n in matching if any(map(lines[n].__contains__, stems)) and sought.admits(lines[n]))
-        totals = {
-            n: scores[n] * (1 - link_share(page.content[slice(*spans[n])]) ** 2) + 1e-9 for n in islice(matching, 200)
-        }
-        for number, bonus in self.label_bonuses(totals):
-            totals[number] += bonus
-        self.totals = totals
+        self.totals = {}
+        for number in islice(matching, 200):
+            linked = link_share(page.content[slice(*spans[number])])
+            self.totals[number] = scores[number] * (1 - linked**2) + 1e-9
+        for number, bonus in self.label_bonuses(self.totals):
+            self.totals[number] += bonus
 
     def best(self, share: float) -> list[int]:
         least = share * max(self.totals.values(), default=0)
-        return sorted(
-            (n for n, total in self.totals.items() if total >= least), key=self.totals.__getitem__, reverse=True
-        )
+        relevant = [number for number, total in self.totals.items() if total >= least]
+        return sorted(relevant, key=self.totals.__getitem__, reverse=True)
 
     def label_bonuses(self, among: Mapping[int, float]) -> Iterator[tuple[int, float]]:
         """A match in a heading or a term counts more, and an anchor of the very name that is sought counts most."""
@@ -5866,9 +5817,8 @@ class Ranking:
         def runs_on(earlier: int) -> bool:
             start, end = self.spans[earlier]
             text = self.page.content[start:end]
-            return (
-                text.rstrip("*\n ").endswith((":", "：")) or not text.endswith("\n") or bool(fence_at(self.page, end))
-            )
+            leads_in = text.rstrip("*\n ").endswith((":", "："))
+            return leads_in or not text.endswith("\n") or bool(fence_at(self.page, end))
 
         yield number
         yield from [number + 1] if number + 1 < len(self.spans) and runs_on(number) else []
@@ -5933,10 +5883,9 @@ def passages(page: Page, query: str, max_length: int = 4000) -> list[Passage]:
 # ======================================================================================================================
 # 15. Providers
 # ======================================================================================================================
-# A new search engine is one subclass of Provider, its key and endpoint in Config, and an entry in PROVIDERS,
-# which ends the next section. The
-# subclass says in its attributes what it can do, and in `find` how to ask it and read its reply. Provider.search is all
-# that the rest of the file calls: it cleans the hits, enforces the filters again, and explains a failure.
+# A new search engine is one subclass of Provider, its key and endpoint in Config, and an entry in PROVIDERS, which ends
+# the next section. The subclass says in its attributes what it can do, and in `find` how to ask it and read its reply.
+# The rest of the file calls only Provider.search, which cleans the hits, enforces the filters and explains a failure.
 
 RECENCY_DAYS = {"any": 0, "day": 1, "week": 7, "month": 31, "year": 366}
 PHRASE = r'(?<!\S)(?P<phrase>"[^"]*")'
@@ -6090,6 +6039,12 @@ def check_status(response: Response) -> None:
         target = join_url(response.url, response.headers.get("location", "")).partition("?")[0]
         redirect = f"a redirect to {target}, which provider calls do not follow" if response.status in REDIRECTS else ""
         raise failure(response.status, message_in(parse_json(response.body)) or redirect, retry_after(response.headers))
+
+
+def with_retry_after(response: Response, seconds: str) -> Response:
+    """For a provider that names the wait in a way of its own."""
+    headers = {"retry-after": seconds, **response.headers}
+    return response._replace(headers=headers) if response.status == 429 else response
 
 
 def json_reply(response: Response) -> Any:
@@ -6344,9 +6299,8 @@ class Exa(HostedTool):
         if isinstance(data, dict) and (not data or data.keys() & {"results", "requestId", "searchTime", "notices"}):
             hits = hits_at({"results": []} | data, "results", "highlights|summary|text", "publishedDate")
             return Results(hits, map(foreign, filter(None, [text_at(data, "notices")])))
-        preamble, _, records = (
-            text.partition("\n\n") if text.startswith(("Note: ", "Search Time: ")) else ("", "", text)
-        )
+        has_preamble = text.startswith(("Note: ", "Search Time: "))
+        preamble, _, records = text.partition("\n\n") if has_preamble else ("", "", text)
         fields = ["" if field == "N/A" else field for field in EXA_RECORD.split(records)[1:]]
         if not fields and not records.startswith("No search results found"):
             raise broken("text in no layout that we know")
@@ -6398,11 +6352,7 @@ class Brave(Provider):
         limits, left, resets = (WHOLE_NUMBER.findall(response.headers.get(name, "")) or [""] for name in names)
         self.pacer.calls = int(limits[0] or 0) or self.pacer.calls
         is_month_spent = left[-1] == "0" and limits[-1] != "0"
-        data = json_reply(
-            response._replace(headers={"retry-after": resets[-is_month_spent], **response.headers})
-            if response.status == 429
-            else response
-        )
+        data = json_reply(with_retry_after(response, resets[-is_month_spent]))
         if dig(data, "type") == "search" and "web" not in data:
             return Results()
         return without_markup(hits_at(data, "web.results", "description", "page_age"))
@@ -6428,8 +6378,7 @@ class Tavily(Provider):
         }
         headers = bearer(self.key) or {"X-Tavily-Access-Mode": "keyless"}
         response = self.call(Request(self.endpoint, headers, present(body)), job)
-        if response.status == 429 and (wait := text_at(parse_json(response.body), "error.retry_after_seconds")):
-            response = response._replace(headers={"retry-after": wait, **response.headers})
+        response = with_retry_after(response, text_at(parse_json(response.body), "error.retry_after_seconds"))
         return hits_at(json_reply(response), "results", "content", "published_date")
 
 
@@ -6465,9 +6414,8 @@ class DeepSeek(Provider):
         wishes = present({"after:": query.since(), "lang:": query.tongue()})
         operators = [*query.operators(), *DEEPSEEK_OPERATOR.findall(query.text)]
         operators += [name + value for name, value in wishes.items() if name not in query.text]
-        words = (
-            DEEPSEEK_OPERATOR.sub(" ", query.text).replace("(", " ").replace(")", " ")
-        )  # with those it finds nothing
+        words = DEEPSEEK_OPERATOR.sub(" ", query.text)
+        words = words.replace("(", " ").replace(")", " ")  # with those it finds nothing
         body = {
             "query": fit_query(words, operators, 128),
             "count": query.limit,
@@ -6569,9 +6517,8 @@ def read_feed(response: Response) -> Results:
 
     def field(item: Element, names: Sequence[str]) -> str:
         """RSS descriptions are HTML. In Atom a text is plain unless it says otherwise."""
-        for node in (
-            n for name in names for n in item.findall("{*}" + name) if n.get("rel", "alternate") == "alternate"
-        ):
+        nodes = [node for name in names for node in item.findall("{*}" + name)]
+        for node in (node for node in nodes if node.get("rel", "alternate") == "alternate"):
             if text := node.get("href") or "".join(node.itertext()).strip():
                 is_html = node.get("type") == "html" or (local_name(item.tag) == "item" and names != ("link",))
                 return strip_markup(text, MARKUP_TAGS) if is_html else text
@@ -6598,9 +6545,9 @@ class OwnEngine(Provider):
             self.LACKS -= {"language"}
 
     def find(self, query: Query, session: str, job: Deadline) -> Results:
-        words = (
-            query.text.replace("\\", "\\\\").replace('"', '\\"') if QUOTED_TERMS.search(self.endpoint) else query.text
-        )
+        words = query.text
+        if QUOTED_TERMS.search(self.endpoint):
+            words = words.replace("\\", "\\\\").replace('"', '\\"')
         count = query.limit * (4 if query.operators() else 1)  # spare hits, since we filter by domain ourselves
         values = {"searchTerms": quote(words, safe=""), "count": str(count), "language": query.language}
         url = TEMPLATE_FIELD.sub(lambda found: values.get(found[1], found[0]), self.endpoint)
@@ -6702,10 +6649,8 @@ def open_database(path: str, mode: str, address: str = "") -> Iterator[sqlite3.C
     """Open a database, and turn whatever damage shows while it is open into a message with a remedy."""
     sqlite = imported("sqlite3")
     signs_of_damage = (sqlite.Error, zlib.error, *(GARBLED_VALUES if mode == "ro" else ()))
-    address = (
-        address
-        or f"file://{quote(os.fsencode(('/' if path[1:2] == ':' else '') + path.replace(os.sep, '/')))}?mode={mode}"
-    )
+    url_path = "/" * (path[1:2] == ":") + path.replace(os.sep, "/")  # a drive letter follows a slash
+    address = address or f"file://{quote(os.fsencode(url_path))}?mode={mode}"
     try:
         with closing(sqlite.connect(address, uri=True, timeout=0, isolation_level=None, check_same_thread=False)) as db:
             yield db
@@ -6917,19 +6862,16 @@ class Match:
             def in_turn() -> Iterator[int]:
                 """With room left, the words of the title count after all. With no match, it was found by its name."""
                 yield from ranking.best(RELEVANT / 2)
-                whole = (
-                    ranking if ranking.sought.terms == sought.terms else Ranking(page, sought, spans, self.lines, job)
-                )
+                is_whole = ranking.sought.terms == sought.terms
+                whole = ranking if is_whole else Ranking(page, sought, spans, self.lines, job)
                 yield from whole.best(2 * RELEVANT) or range(len(spans))[:5]
 
             found = ranking.excerpts(in_turn(), size, 10, partial(LINK.sub, r"\1"))
             read_on["start_index"] = found[0].start
         text = found[0].text
         for passage in found[1:]:  # a piece of a definition needs its term
-            label = [
-                heading.text for heading in headings_above(page, passage.start)[-1:] if heading.start < passage.start
-            ]
-            text += f"\n… {one_line(''.join(label), 60)}\n{passage.text}"
+            above = [heading for heading in headings_above(page, passage.start)[-1:] if heading.start < passage.start]
+            text += f"\n… {one_line(above[0].text, 60) if above else ''}\n{passage.text}"
         hit = SearchResult(page.title, page.url, text, page.date)
         return hit._replace(section=found[0].section, read_on=read_on, copies=tuple(self.copies))
 
@@ -7119,6 +7061,12 @@ class IndexFile:
 index_file = cache(IndexFile)
 
 
+def source_label(name: str) -> str:
+    if name.startswith("file:"):
+        return file_name(name)
+    return name.partition("://")[2].partition("?")[0].rstrip("/") or name
+
+
 class IndexProvider(Provider):
     name = ENDPOINT = "index"
     LACKS = word_set("recency livecrawl=preferred")
@@ -7131,11 +7079,8 @@ class IndexProvider(Provider):
         for path in self.config.index:  # both formats answer this, so an older file need not be upgraded first
             with suppress(WebSearchError), open_database(path, "ro") as db:
                 counts.update(dict(db.execute("SELECT source, count(*) FROM pages GROUP BY source")))
-        shown = [
-            (name, pages)
-            for name, pages in counts.most_common()
-            if "://" not in name or self.network.policy.admits(name)
-        ]
+        admits = self.network.policy.admits
+        shown = [(name, pages) for name, pages in counts.most_common() if "://" not in name or admits(name)]
         names = [f"{one_line(source_label(name), 60)} ({pages:,} pages)" for name, pages in shown[:8]]
         return f" The local index holds: {', '.join(names)}{', and more' * (len(shown) > 8)}." if names else ""
 
@@ -7157,12 +7102,6 @@ class IndexProvider(Provider):
                 raise
         results.notes += [f"Not all was searched. {error}" for error in problems]
         return results
-
-
-def source_label(name: str) -> str:
-    return (
-        file_name(name) if name.startswith("file:") else name.partition("://")[2].partition("?")[0].rstrip("/") or name
-    )
 
 
 OWN_PROVIDERS = (IndexProvider, Searxng, OwnEngine)
@@ -7381,9 +7320,8 @@ class Draft:
         db.execute("PRAGMA busy_timeout = 5000")  # a backup or a virus scanner may look in
         self.has_removals = is_resumed
         if is_resumed:
-            self.mode &= min(
-                json.loads(row)["mode"] for (row,) in db.execute("SELECT progress FROM sources WHERE progress NOT NULL")
-            )
+            for (progress,) in db.execute("SELECT progress FROM sources WHERE progress NOT NULL"):
+                self.mode &= json.loads(progress)["mode"]
         elif not self.status.st_size:
             db.executescript(SCHEMA)
         else:
@@ -7542,9 +7480,8 @@ class Update:
 
     def entry(self, response: Response, path: str, stamp: str, job: Deadline) -> tuple[Entry, Document]:
         config = self.network.config
-        page, document = read_response(
-            response._replace(url=without_fragment(response.url)), FetchOptions(), config, job
-        )
+        response = response._replace(url=without_fragment(response.url))
+        page, document = read_response(response, FetchOptions(), config, job)
         menus = parse_html("<hr>".join(document.menus), "", job)
         for tag in LINK_TAGS:
             document.found[tag] += menus.found[tag]
@@ -7870,13 +7807,10 @@ class Crawl(Update):
 
     def save(self) -> None:
         """Commit the draft, so that an interrupted crawl goes on from here."""
-        state = self.network.config.mask(
-            json.dumps({name: getattr(self, name) for name in self.SAVED} | {"mode": self.draft.mode})
-        )
-        self.db.execute(
-            "INSERT OR IGNORE INTO sources VALUES (?, ?, NULL, NULL)", [self.name, json.dumps(self.options._asdict())]
-        )
-        self.db.execute("UPDATE sources SET progress = ? WHERE name = ?", [state, self.name])
+        state = json.dumps({name: getattr(self, name) for name in self.SAVED} | {"mode": self.draft.mode})
+        options = json.dumps(self.options._asdict())
+        self.db.execute("INSERT OR IGNORE INTO sources VALUES (?, ?, NULL, NULL)", [self.name, options])
+        self.db.execute("UPDATE sources SET progress = ? WHERE name = ?", [self.network.config.mask(state), self.name])
         self.db.executescript("BEGIN")  # which first commits
 
     def is_inside(self, url: str) -> bool:
@@ -8482,6 +8416,7 @@ def extract(html: str | bytes, url: str = "", format: str = "markdown", full_pag
 
 MAX_OUTLINE = 2500
 QUERY_REPLY = 5000  # characters at most, unless the caller asks for more
+FETCH_ARGUMENTS = word_set("url format full_page fresh timeout")
 MAX_VERSIONS = 5000  # remembered, for callers who read on without saying which version they began with
 CHANGED = "Note: The page has changed since the earlier part was read, so the parts may not join. Start again from 0."
 MARK_NAMES = "(?:text|info|outline|hits)"
@@ -8523,14 +8458,14 @@ def call_text(tool: str, arguments: Json) -> str:
 
 
 def hit_head(number: int, hit: SearchResult) -> str:
+    further = f" and {len(hit.copies) - 3} more" if len(hit.copies) > 3 else ""
     facts = {
         "URL": hit.url,
         "Date": hit.date,
         "Score": hit.score and f"{hit.score:.2f}",
         "Section": hit.section,
         "Read on": hit.read_on and call_text("web_fetch", hit.read_on),
-        "Nearly the same text at": " ".join(hit.copies[:3])
-        + f" and {len(hit.copies) - 3} more" * (len(hit.copies) > 3),
+        "Nearly the same text at": " ".join(hit.copies[:3]) + further,
         "Note": hit.note,
     }
     lines = [f"   {name}: {value}" for name, value in present(facts).items()]
@@ -8596,9 +8531,8 @@ def fragment_start(page: Page, url: str) -> tuple[int, list[str]]:
 def version_of(page: Page, arguments: Json, client: Client) -> tuple[str, list[str]]:
     """A short name for this text of the page, and a note if the caller began with another."""
     version = f"{zlib.crc32(page.content.encode()):08x}"[:6]
-    key = hash(
-        (without_fragment(arguments["url"]), arguments.get("format", "markdown"), arguments.get("full_page", False))
-    )
+    options = checked_options(arguments.get("format", "markdown"), arguments.get("full_page", False))
+    key = hash((without_fragment(arguments["url"]), options))
     earlier = client.versions.get(key, version)
     if not arguments.get("start_index"):
         client.versions[key] = version
@@ -8641,9 +8575,9 @@ def render_part(page: Page, tool: str, arguments: Json, client: Client) -> str:
         notes.insert(0, f"Characters {start}-{end} of {len(text)}. This is the last part.")
     notes += ["Note: The page has no text."] * (not text and not page.image)
     body = (lead_in(page, start) if fence_at(page, start) else "") + text[start:end]
-    return render_page(
-        page, notes, outline=contents, text=closed(body) if end < len(text) and fence_at(page, end) else body
-    )
+    if end < len(text) and fence_at(page, end):
+        body = closed(body)
+    return render_page(page, notes, outline=contents, text=body)
 
 
 def render_passages(page: Page, arguments: Json, max_chars: int, deadline: Deadline) -> str:
@@ -8741,9 +8675,7 @@ def run_search(provider: str, arguments: Json, context: Context) -> Outcome:
 def run_fetch(arguments: Json, context: Context) -> Outcome:
     client = context.client
     deadline = Deadline(arguments.get("timeout", FETCH_SECONDS), context.deadline)  # one for all its steps
-    options: Json = {
-        name: arguments[name] for name in arguments.keys() & {"url", "format", "full_page", "fresh", "timeout"}
-    }
+    options: Json = {name: arguments[name] for name in arguments.keys() & FETCH_ARGUMENTS}
     query = checked_query(arguments.get("query", ""))
     page = client.fetch(deadline=deadline, **options)
     if not query or not page.content or arguments.get("start_index"):
@@ -9254,9 +9186,8 @@ def wait_for_calls(is_busy: Callable[[], object]) -> None:
 
 def serve_stdio(server: Server) -> None:
     """Bytes in and out, since on Windows text pipes would use the ANSI code page and CRLF."""
-    source = open(
-        sys.stdin.fileno(), "rb", closefd=False
-    )  # not sys.stdin, whose lock a waiting read would hold at exit
+    # Not sys.stdin itself, whose lock a waiting read would hold at exit.
+    source = open(sys.stdin.fileno(), "rb", closefd=False)
     sink = sys.stdout.buffer
     lock = threading.Lock()
     sys.stdout = sys.stderr  # a stray print must not reach the protocol
@@ -9683,12 +9614,14 @@ def parse_command_line(argv: Sequence[str]) -> Json:
     secrets = ", ".join(variable_of(name) for name, row in SETTINGS.items() if row.secret)
     about = "Web search and page reading for AI agents. With no command, it serves MCP."
     epilog = f"From the environment only: {secrets}."
-    parser = argparse.ArgumentParser(NAME, description=about, epilog=epilog, allow_abbrev=False)
+    formatter = partial(argparse.HelpFormatter, width=79)  # asking the terminal would take a tenth of the start
+    manner: Json = {"allow_abbrev": False, "formatter_class": formatter}
+    parser = argparse.ArgumentParser(NAME, description=about, epilog=epilog, **manner)
     parser.add_argument("--version", action="version", version=f"{NAME} {__version__}")
     add_settings(parser, "before ")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command = commands.add_parser(name, help=summary, description=summary, **manner)
         if name not in argv:  # its arguments would delay the start
             continue
         if name in COMMAND_TOOLS:
