@@ -3281,7 +3281,14 @@ def test_a_notice_is_one_text_whatever_it_adds_for_each_page(tmp_path, notice):
 
 @pytest.mark.parametrize(
     ("glob", "left"),
-    [("**/drafts/**", "bcd"), ("docs/tmp", "abd"), ("x/**/c.md", "abcd"), ("tmp/**/c.md", "abd"), ("Fees? 2", "abc")],
+    [
+        ("**/drafts/**", "bcd"),
+        ("docs/tmp", "abd"),
+        ("x/**/c.md", "abcd"),
+        ("tmp/**/c.md", "abd"),
+        ("Fees? 2", "abc"),
+        ("{a,b}.md,x", "cd"),
+    ],
 )
 def test_a_glob_drops_what_it_names_and_no_more(tmp_path, glob, left):
     files = {name: "common " + name for name in ("drafts/a.md", "old-drafts/b.md", "tmp/c.md", "Fees, 2/d.md")}

@@ -2110,9 +2110,6 @@ def spell_struck(node: Node, parent: Node) -> None:
         enclose("~~", "~~", node, parent)
 
 
-NAMES_FORMULA = pattern("equation|formula")
-
-
 def spell_input(node: Node, parent: Node) -> None:
     """A tick box is content in a list, a table or a sentence; elsewhere it works a menu or a tab."""
     kind = node.get("type", "text").lower()
@@ -2131,18 +2128,10 @@ def spell_tick(node: Node, parent: Node) -> None:
         first.children[:0] = [] if node.find("input") else ["[x] " if is_ticked else "[ ] "]
 
 
-def ends_mid_sentence(items: Sequence[Item]) -> bool:
-    return any(isinstance(item, str) and item.rstrip()[-1:].isalnum() for item in items)
-
-
 def spell_picture(node: Node, parent: Node) -> None:
-    """One with no description is left out, unless a sentence runs through it or it is called a formula."""
-    if node.tag != "img":
-        if node.tag != "svg" and not node.children and node.get("aria-label"):
-            node.children = [element("img", alt=node.get("aria-label"))]
-    elif (parent.tag == "p" and ends_mid_sentence(parent.children[-2:-1])) or NAMES_FORMULA.search(parent.source):
-        if not node.get("alt") and node.number("width", 99) > 1 and node.get("aria-hidden") != "true":
-            node.attributes()["alt"] = "picture"
+    """One that a style sheet or a script draws has only its label."""
+    if node.tag not in ("img", "svg") and not node.children and node.get("aria-label"):
+        node.children = [element("img", alt=node.get("aria-label"))]
 
 
 def spell_options(node: Node, parent: Node) -> None:
@@ -2320,7 +2309,6 @@ TAG_TRAITS = {
         "input": "input",
         "options": "select",
         "drawing": "svg",
-        "picture": "img",
     }.items()
     for tag in tags.split()
 }
@@ -2357,6 +2345,11 @@ ROLE_TRAITS |= {"checkbox": "tick", "switch": "tick", "img": "picture"}
 
 OPENERS = ("aria-controls", "data-target", "data-bs-target", "popovertarget", "aria-expanded")
 NOTE_ATTRIBUTES = ("data-bs-content", "data-tippy-content", "data-tooltip")  # their text opens on a click
+ATTRIBUTE_TRAITS = {
+    **dict.fromkeys(TEX_ATTRIBUTES, "formula"),
+    **dict.fromkeys(OPENERS, "opener"),
+    **dict.fromkeys(NOTE_ATTRIBUTES, "note"),
+}
 INVISIBLE_STYLE = pattern(r";display:none;|;visibility:(?:hidden|collapse);|;(?:left|top|text-indent):-(?:\d{4}|999)")
 NO_EXTENT = pattern(r";(?:max-)?(?:height|width):[01](?:px)?;")
 NO_OPACITY = pattern(r";opacity:0(?:\.0+)?%?;")
@@ -2371,8 +2364,7 @@ OPENS_BESIDE = pattern(
     r"(?i)(?:foot|side|end|margin)-?note|tooltip|popover|popup|modal|dialog|dropdown|submenu|read-?more"
 )
 # Attributes are worth parsing only if their text has one of these words, which few have.
-TELLING_WORDS = SWITCHED_OFF.union(map(str.lower, CLASS_TRAITS), OPENERS, TEX_ATTRIBUTES, NOTE_ATTRIBUTES)
-TELLING_WORDS |= {"style", "role", "for", "data-list"}
+TELLING_WORDS = SWITCHED_OFF.union(map(str.lower, CLASS_TRAITS), ATTRIBUTE_TRAITS, word_set("style role for data-list"))
 
 
 def hides(style: str, source: str) -> bool:
@@ -2391,23 +2383,27 @@ def is_hidden(node: Node) -> bool:
     return is_off and not REVEALED.search(f"{node.get('role')} {classes} {node.get('id')}")
 
 
+@lru_cache(1000)
+def style_traits(style: str) -> tuple[str, ...]:
+    return tuple(trait for trait, rule in STYLE_TRAITS.items() if rule.search(style))
+
+
 def traits_of(node: Node) -> tuple[str, ...]:
     """What an element's attributes make of it, whatever its tag."""
     spaced = node.source.lower().replace('"', " ").replace("'", " ").replace("=", " ")
     words = TELLING_WORDS.intersection(spaced.split())
     if not words:
         return ()
-    traits = [ROLE_TRAITS.get(node.get("role")), *map(CLASS_TRAITS.get, node.get("class").split())]
-    if style := node.style():
-        traits += [trait for trait, rule in STYLE_TRAITS.items() if rule.search(style)]
-    traits += [
-        "formula" if not words.isdisjoint(TEX_ATTRIBUTES) else None,
-        "tab" if "tab" in node.get("for") else None,
-        "tick" if node.get("data-list").endswith("checked") else None,
-        "opener" if not words.isdisjoint(OPENERS) else None,
-        "note" if not words.isdisjoint(NOTE_ATTRIBUTES) else None,
-        "hidden" if ("style" in words or words & SWITCHED_OFF) and is_hidden(node) else None,
-    ]
+    attributes = node.attributes()
+    traits = [ROLE_TRAITS.get(attributes.get("role", "")), *map(CLASS_TRAITS.get, attributes.get("class", "").split())]
+    traits += style_traits(node.style()[:2000]) if "style" in words else ()
+    traits += [ATTRIBUTE_TRAITS[name] for name in attributes if name in ATTRIBUTE_TRAITS]
+    if "tab" in attributes.get("for", ""):
+        traits.append("tab")
+    if attributes.get("data-list", "").endswith("checked"):
+        traits.append("tick")
+    if ("style" in words or words & SWITCHED_OFF) and is_hidden(node):
+        traits.append("hidden")
     return tuple(dict.fromkeys(filter(None, traits)))
 
 
@@ -2575,7 +2571,19 @@ class TreeBuilder(HTMLParser):
 
     def judge(self, node: Node, traits: tuple[str, ...]) -> bool:
         """Give an element its traits, and tell whether a reader sees it."""
-        node.traits = tuple(dict.fromkeys(TAG_TRAITS.get(node.tag, ()) + traits))
+        own = TAG_TRAITS.get(node.tag, ())
+        node.traits = traits if own and own[0] in traits else own + traits
+        if traits and not self.heed_traits(node, traits):
+            return False
+        if node.tag == "input" and "password" in node.source.lower() and node.get("type").lower() == "password":
+            self.note_password(node)
+        if node.tag == "script" and "math/tex" in node.source:
+            node.traits = ("math",)
+            return True
+        return node.tag not in UNSEEN_TAGS or self.is_exception(node)
+
+    def heed_traits(self, node: Node, traits: tuple[str, ...]) -> bool:
+        """Note what its attributes say, and tell whether they let it be seen."""
         if "spoken" in traits and node.tag not in CELLS:  # for screen readers alone, but it may name an icon
             self.spoken[node] = Node("icon")
             self.open[-1].children.append(self.spoken[node])
@@ -2587,14 +2595,9 @@ class TreeBuilder(HTMLParser):
             return False
         for trait in {"tab", "tabpanel", "shrunk", "note"}.intersection(traits):
             self.document.found[trait].append(node)
-        if node.tag == "input" and node.get("type").lower() == "password":
-            self.note_password(node)
         if "opener" in traits:
             self.note_opener(node)
-        if node.tag == "script" and "math/tex" in node.source:
-            node.traits = ("math",)
-            return True
-        return node.tag not in UNSEEN_TAGS or self.is_exception(node)
+        return True
 
     def is_exception(self, node: Node) -> bool:
         """Whether an element is seen, though those of its tag mostly are not."""
@@ -3709,6 +3712,7 @@ class MarkdownWriter(TextWriter):
         self.address_room = 2 * MAX_DOWNLOAD  # a long <base> could else blow a small page up
         self.written: set[tuple[str, str]] = set()  # links, with their words: a repeat needs no address
         self.last_card: Node | None = None
+        self.is_in_formula = False
 
     def code(self, block: Block) -> str:
         fence = backticks(block.text, 3)
@@ -3728,11 +3732,12 @@ class MarkdownWriter(TextWriter):
             self.last_card = card
         if tag == VERBATIM:
             return block.text
+        self.is_in_formula = "equation" in block.box.node.source or "formula" in block.box.node.source
         is_bare = len(block.items) == 1 and isinstance(block.items[0], str) and not link
         text = escaped_text(block.text) if is_bare else self.inline(block.items, link)
         if tag in HEADINGS and block.text:
             return self.marker.wrap(tag, CLOSING_HASHES.sub(r"\\", " ".join(text.split())))
-        return LINE_LIKE_A_BLOCK.sub(r"\g<0>\\", text) if "\n" in text or not text[:1].isalpha() else text
+        return LINE_LIKE_A_BLOCK.sub(r"\g<0>\\", text) if "\n" in text or LINE_LIKE_A_BLOCK.match(text) else text
 
     def inline(self, items: list[Item], link: str = "") -> str:
         if len(items) == 1 and isinstance(items[0], str) and not link:
@@ -3761,8 +3766,11 @@ class MarkdownWriter(TextWriter):
                 runs.append((link, "", True, BREAK))
             elif item.tag in CODE_TAGS:
                 self.gather_code(item, link, emphasis, runs)
-            elif item.tag in ("img", VERBATIM):
-                runs.append((link, emphasis, False, self.image(item) if item.tag == "img" else item.text()))
+            elif item.tag == "img":
+                is_in_sentence = bool(runs and runs[-1][3].rstrip()[-1:].isalnum() and not link)
+                runs.append((link, emphasis, False, self.image(item, is_in_sentence or self.is_in_formula)))
+            elif item.tag == VERBATIM:
+                runs.append((link, emphasis, False, item.text()))
             elif item.tag != "a" or not is_permalink(item, item.text().strip()):
                 edge = [Node("br")] if item.is_block else []
                 address = link or (self.address(item.get("href")) if item.tag == "a" else "")
@@ -3816,9 +3824,9 @@ class MarkdownWriter(TextWriter):
         self.written.add((address, text))
         return self.marker.mark("a", text.replace(BREAK, " "), href=address)
 
-    def image(self, node: Node) -> str:
-        """An image without a description tells a model nothing, and a data: URI would fill the reply."""
-        alt = one_line(node.get("alt")).replace("`", "'")
+    def image(self, node: Node, is_needed: bool) -> str:
+        """One without a description is left out, unless the text needs it. A data: URI would fill the reply."""
+        alt = one_line(node.get("alt")).replace("`", "'") or "picture" * (is_needed and node.number("width", 9) > 1)
         if not alt or node.get("aria-hidden") == "true":
             return ""
         source = self.address(node.get("data-src") or node.get("src"))
@@ -7154,7 +7162,7 @@ SHOWS = word_set("view show display")
 OPENS = SHOWS | word_set("read browse list download get")
 PAGE_KINDS = word_set("page article detail details content sitemap")
 COMMAND = pattern(r"(?i)do|\w{0,9}action|act|cmd|command|op|func|task|_?method")
-MODE = pattern(r"(?i)mode|view|type|[^\Wqs]")  # q and s are searches
+MODE = pattern(r"(?i)mode|view|type|[^\Wqsp]")  # q and s are searches, p is a page
 ONE_TIME_OR_OLD = pattern(
     r"(?i)(?!.*(?:page|next)_?token).*(?:token|sectok|nonce|csrf|xsrf|sesskey)|(?:rev|revision|oldid|pageversion)(?:\d|$)"
 )
@@ -7162,7 +7170,7 @@ URL_WORD = pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 SCRIPT_ENDING = pattern(r"(?i)(?:[_-]?page)?(?:\.(?:php|action|aspx?|jsp|do|cgi))?$")
 IDENTITY = pattern(r"(?!(?:19|20)\d\d$)(?=.*\d)[\da-f-]+")  # a number or a hash, but not a year
 SIGN_OUT = (
-    r"log[ _-]?o(?:ut|ff)|sign[ _-]?out|abmelden|ausloggen|(?:se[ -])?d[ée]connecter|d[ée]connexion"
+    r"log[ _-]?o(?:ut|ff)|sign[ _-]?out|end[ _-]session|abmelden|ausloggen|(?:se[ -])?d[ée]connecter|d[ée]connexion"
     r"|cerrar[ _-]sesi[óo]n|uitloggen"
 )
 SIGN_OUT_PART = pattern(rf"(?i)(?:\w+:)?(?:[a-z]+[._-]?)?(?:{SIGN_OUT})|signoff")  # also user_logout
@@ -7170,11 +7178,11 @@ SIGN_OUT_WORDS = pattern(rf"(?i)\W*(?:{SIGN_OUT})\b\W*(?:\(.*|(?!of\b)\S+)?")  #
 VERB_ALONE = pattern(rf"(?i)\W*(?:{'|'.join(sorted(MAY_CHANGE))}|löschen|entfernen|supprimer|eliminar)(?: this.*)?\W*")
 ACTION_ATTRIBUTES = {
     pattern("rel"): pattern(r"(?i)\bnofollow"),
-    pattern(r".*-method"): pattern(r"(?i)^(?:post|put|patch|delete)$"),
+    pattern(r".*-(?:method|verb)"): pattern(r"(?i)^(?:post|put|patch|delete)$"),
     pattern(r".*-confirm\w*|(?:data-)?hx-(?:post|put|patch|delete)|data-(?:post|remote)"): pattern("^(?!false$)"),
     pattern("onclick"): pattern(r"(?i)confirm"),
 }
-MAY_BE_MARKED = pattern("nofollow|method|confirm|hx-|data-post|data-remote")  # a quick look first
+MAY_BE_MARKED = pattern("nofollow|method|verb|confirm|hx-|data-post|data-remote")  # a quick look first
 
 
 def url_words(text: str) -> list[str]:
@@ -7196,7 +7204,7 @@ def is_action_parameter(name: str, value: str, has_object: bool, is_vouched_for:
         return is_command(words, is_vouched_for)
     if name.lower() in VERBS or url_words(name)[0] in CHANGES:
         return value not in ("0", "false")
-    if MODE.fullmatch(name) and (value.lower() in VERBS or SIGN_OUT_PART.fullmatch(value)):
+    if MODE.fullmatch(name) and (value.lower() in VERBS - {"archive"} or SIGN_OUT_PART.fullmatch(value)):
         return True
     return has_object and len(words) <= 2 and words[-1] in CHANGES
 
@@ -7566,11 +7574,11 @@ class Update:
 NEVER_READ = {
     "It is hidden, or a folder of packages or deleted files.": pattern(
         r"(?i)\..*|node_modules|__pycache__|__macosx|[$#@]?recycle(?:[. ]?bin|[dr])|[#@]recycle|network trash folder"
-        r"|system volume information"
+        r"|system volume information|[#~]snapshot|@recently-snapshot|bower_components"
     ),
     "It is a lock file or a temporary file.": pattern(r"(?i)~\$.*|.*~|.*\.(?:tmp|partial(?:-journal)?)|desktop\.ini"),
     "It usually holds secrets.": pattern(
-        r"(?i).*\.(?:env|pem|key|p12|pfx|ppk|jks|kdbx|keytab|tfstate|tfvars|ovpn)(?:\.(?:bak|old|local|backup|json))?"
+        r"(?i).*\.(?:env|pem|key|p12|pfx|ppk|jks|kdbx|keytab|tfstate|tfvars|ovpn)(?:\.(?:\d+|bak|old|local|backup|json))*"
         r"|id_(?:rsa|dsa|ecdsa|ed25519)\w*|_netrc|htpasswd|kubeconfig|pgpass\.conf|wp-config\.php"
         r"|credentials|secrets?|client_secret.*|(?:secret|password|credential)s?\.(?:txt|xlsx?|ods)"
         r"|(?:.*[._-])?(?:secret|password|credential|accesskey)s?(?:\.\w+)?\.(?:json|ya?ml|toml|ini|csv|xml|properties)"
@@ -8013,6 +8021,7 @@ def start_folder(asked: str, landed: str, links: Sequence[str]) -> str:
     return landed + "/" if any(link.startswith(landed + "/") for link in links) else urljoin(landed, ".")
 
 
+BRACES = pattern(r"([^,{}]*)\{([^{}]*,[^{}]*)\}([^,{}]*)")
 StrPath = Union[str, "os.PathLike[str]"]
 
 
@@ -8024,6 +8033,10 @@ def source_name(source: object) -> str:
 
 
 def split_globs(text: str) -> list[str]:
+    """Commas part a list, and *.{md,txt} is two globs."""
+    if found := BRACES.search(text):
+        expanded = ",".join(found[1] + choice + found[3] for choice in found[2].split(","))
+        return split_globs(text[: found.start()] + expanded + text[found.end() :])
     if ", " in text and "*" not in text:
         problem = f"{text!r} may be one name or several."
         raise WebSearchError("invalid", f"{problem} Write ? for a comma in a name, and no space after one in a list.")
