@@ -1716,7 +1716,7 @@ CONTROLS = word_set("a button label")
 VERBATIM = "verbatim"  # our own tag, for a formula or a mark that Markdown must not escape
 BREAK = "\0"  # stands for <br> while white space is folded
 GAP = "\1"  # the edge of a box within a line: a space, unless punctuation is beside it
-ATTRIBUTE = pattern(r"""([^\s=/]+)(?:\s*=\s*(?:"([^"]*)"|'([^']*)'|(\S*)))?""")
+ATTRIBUTE = pattern(r"""([^\s=/]+)(?:\s*=\s*(?:"([^"]*)"|'([^']*)'|(\S*))|)""")
 CLOSED_REFERENCE = pattern(r"&#?\w{1,32};")  # without its ; the copy in ?a=1&copy=2 would be a copyright sign
 ENDLESS_NUMBER = pattern(r"&#[0-9]{12,}")  # int() refuses very long ones
 ANY_TAG = pattern(r"<[^>]*>?\s*")
@@ -2683,11 +2683,11 @@ def lift_curtain(document: Document) -> None:
 
 
 # A tag, the text after it, and its own end tag if that comes next; or a comment or declaration and its text. All that
-# follows the name is optional, so the pattern cannot fail and backtrack.
-ATTRIBUTES = r"""[^>=]*(?:=\s*(?:"[^"]*"|'[^']*')?[^>=]*){0,1000}"""
+# follows the name is optional, so the pattern cannot fail and backtrack. (x|) takes far less time than (x)?.
+ATTRIBUTES = r"""[^>=]*(?:=\s*(?:"[^"]*"|'[^']*'|)[^>=]*){0,1000}"""
 TOKEN = pattern(
     rf"(?s)(?:<(/?)([a-zA-Z][^\s/>]*)({ATTRIBUTES})>?|<!(?=--).*?(?:--!?>|\Z)|<[!?/][^>]*>?|(<)|(?=.))"
-    r"([^<]*)(</\2>)?"
+    r"([^<]*)(</\2>|)"
 )
 END_TAGS = {tag: pattern(rf"</(?i:{tag})(?=[\s/>])[^>]*>?") for tag in TAKEN_WHOLE}
 MAY_BE_CONTENT = pattern(r"<(?i:nav|footer|h1|main|article)\b")
@@ -3029,7 +3029,7 @@ CUES = {
 }
 CUE_OF = {word: cue for cue, words in CUES.items() for word in words.split()}
 NAMING_ATTRIBUTES = pattern(r"""\s(class|id|role|itemprop) ?= ?("[^"]*|'[^']*|\S*)""")
-CLASS_WORD = pattern(r"[A-Z]?[a-z]{2,}")
+CLASS_WORD = pattern(r"[A-Za-z][a-z]+")
 TOPIC_WORD = pattern(r"[\u3040-\u9fff]{2}|\w{4,}")
 THREAD_TYPE = pattern("Discussion|QAPage")
 ARTICLE_TYPE = pattern("Article|Posting")
