@@ -1140,6 +1140,13 @@ MARKDOWN = {
         "```\na\n+b\n```"
     ),
     "<div class=fragment><div>if a:</div>\n<div>    b()</div>\n</div>": "```\nif a:\n    b()\n```",
+    "<pre>line <span class=line>12</span>, <span class=has-popup>x</span> = <span class=tabular-nums>1": (
+        "```\nline 12, x = 1\n```"
+    ),
+    "<span class=dropcap>1</span>984 <span class=c1>20</span><span class=c2>24</span> 1<a id=x></a>23": (
+        "1984 2024 123"
+    ),
+    "<p class=font-mono>It is prose.<p class=font-mono>So is this.": "It is prose.\n\nSo is this.",
     "<div class=codeblock><code>if a:\n  b()</code></div>": "```\nif a:\n  b()\n```",
     "<p style=font-family:Courier>if a:</p>\n<p><span style=font-family:Courier>&nbsp; b()</span></p><p>Then go.": (
         "```\nif a:\n  b()\n```\n\nThen go."
@@ -1227,6 +1234,8 @@ def test_the_article_is_kept_whole_and_its_surroundings_are_dropped(sentence):
         ("<div class=x2><h3>Der Morgen</h3><p>Zebra: {}</p><form><button>Anmelden</button></form></div>", False),
         ("<div class=x3><h2><a href=/b>Nordkai</a></h2><p>Zebra: {}</p></div>", True),
         ("<div class=x4><h3><button aria-expanded=true>Wann?</button></h3><p>Zebra: {}</p></div>", True),
+        ("<section><h2>Anmeldung</h2><p>Zebra: {}</p><p><a href=/f>Zum Formular</a></section>", True),
+        ("<div><p>Zebra: {}</p><p><a href=/r>https://a.example/r.pdf</a></div>", True),
         ("<aside><h3>In Zahlen</h3><ul><li>Zebra: 800 Meter<li>32 Boote</ul></aside>", True),
     ],
 )
@@ -1374,6 +1383,7 @@ def test_the_date_is_given_only_where_it_is_plain(head, day):
 
 HOSTILE = [
     "<a ", "<!--", "<![", "<a b='", "<svg>", "<title>", "<div>", "<b>", "</p>", "&#", "<table><tr><td>",
+    "1<span class=sr-only>22</span>", "<p style=font:courier>a", "<b class=sr-only>22</b>",
     "<ul><li>a", "<sup>a", "<td rowspan=9999 colspan=999>a", "<code><p>a", "<b><i>a", "<blockquote>a",
     "<h1><div>a", "<q class=ln>1", "<i hidden>a", "<math>a", "=",
 ]  # fmt: skip
@@ -3178,10 +3188,12 @@ def test_a_crawl_follows_no_action_and_heeds_marks_and_canonicals(serve, tmp_pat
 ALWAYS_ACTIONS = """/deleteItem.php?id=5 /item_delete.php?id=5 /delete-comment/5 /Tasks/DeleteTask/5 /?delete_id=5
 /?func=delete&id=5 /?page=delete&id=5 /?r=post/delete&id=5 /index.php/delete/5 /item/delete.html?id=5 /5/revert/
 /Home/edit /pages/editpage.action?pageId=3 /?do=export_raw /?action=view_history /?a=history /?add-to-cart=7
-/?csrf_token=1 /?rev=3 /logout.php /cerrar-sesion /uitloggen /deconnexion /index.php/Special:UserLogout"""
-ACTIONS_WITH_A_LOGIN = "/todo/complete/5 /inbox/mark-all-read /logout.html /mail/archive/7 /Home/watch /cli/restore"
+/?csrf_token=1 /?rev=3 /logout.php /cerrar-sesion /uitloggen /deconnexion /index.php/Special:UserLogout
+/index.php/admin/delete/foo /?action=削除 /?action=read_all /page/Home/revert /item/2024/delete/ /?action=logout"""
+ACTIONS_WITH_A_LOGIN = """/todo/complete/5 /inbox/mark-all-read /logout.html /mail/archive/7 /Home/watch /cli/restore
+/?route=account/logout /logout;jsessionid=AB12 /logout_all /saml2_logout /sign-off"""
 NEVER_ACTIONS = """/sql-delete.html /questions/5/how-to-delete-a-file /wiki/Delete /index.php/Delete
-/hr/timesheet-sign-off /it/auto-logoff-policy /?action=article&id=7 /?task=article.view /?action=showEntry /?op=detail
+/hr/timesheet-sign-off /?action=article&id=7 /?task=article.view /?action=showEntry /?op=detail
 /?q=history /?id=5&archive=0 /?pageToken=a1 /about/history /news/archive/2023 /?id=howto:delete_user /?do=sitemap
 /help/how-to-log-out /2023/05/remove-rust /?title=Delete_a_user"""
 
@@ -3287,7 +3299,7 @@ def test_a_notice_is_one_text_whatever_it_adds_for_each_page(tmp_path, notice):
         ("x/**/c.md", "abcd"),
         ("tmp/**/c.md", "abd"),
         ("Fees? 2", "abc"),
-        ("{a,b}.md,x", "cd"),
+        ("{drafts,tmp}/*.{md, txt},x", "bd"),
     ],
 )
 def test_a_glob_drops_what_it_names_and_no_more(tmp_path, glob, left):

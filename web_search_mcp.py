@@ -1848,11 +1848,11 @@ IDLE_GAP = pattern(r"\x01(?:(?<=[(\[“„‘$€£¥]\x01)\x01*|\x01*(?=[,;:!?)
 UNSEEN_IN_TEXT = pattern(INVISIBLE.pattern.replace(r"\x00-", r"\x04-"))  # the first four are our own marks
 BLANK_LINES = pattern(r"\n{3,}")
 # Highlighters and themes name the parts of a listing that are not code.
-GUTTER = pattern(r"(?i)gutter|line-?n(?:o|um)|-nums\b|\blnt?\b|blob-num|select-none|user-select: ?none|unselectable")
+GUTTER = pattern(r"(?i)gutter|line-?n(?:o|um)|\blnt?\b|blob-num|select-none|user-select: ?none|unselectable")
 NUMBERS_ONLY = pattern(r"[\s\d.:|\x01]*")
-LISTING_CHROME = pattern(r"(?i)(?:\b|_)(?:copy|clipboard|toolbar|popup|lang(?:uage)?-(?:label|name|badge))")
+LISTING_CHROME = pattern(r"(?i)(?:\b|_)(?:copy|clipboard|toolbar|popup-container|lang(?:uage)?-(?:label|name|badge))")
 LINE_CLASS = pattern(r"""class=["']?(?:code-)?line(?:["' ]|$)""")
-CHANGED_LINE = pattern(r"diff[ -](add|remove)")
+CHANGED_LINE = pattern(r"line diff (add|remove)")  # a style sheet draws its sign
 
 
 def gather(items: Iterable[Item], pieces: list[str]) -> int:
@@ -1914,7 +1914,7 @@ def is_gutter(node: Node) -> bool:
 def is_chrome(node: Node) -> bool:
     """Whether an element of a code listing is no part of the code."""
     named = LISTING_CHROME.search(node.source) and LISTING_CHROME.search(node.get("class"))
-    is_label = named and (len(node.text()) < 20 or named[0] == "popup")
+    is_label = named and (len(node.text()) < 20 or named[0] == "popup-container")
     return node.tag == "button" or (node.tag != "code" and bool(is_label or is_gutter(node)))
 
 
@@ -1924,28 +1924,30 @@ def is_title_bar(node: Node, parent: Node) -> bool:
     return bool(is_like_one and not node.find("code") and parent.find("code"))
 
 
-def is_line(node: Node) -> bool:
-    return node.tag not in CELLS and (node.is_block or bool(LINE_CLASS.search(node.source)))
-
-
 def gather_code(node: Node, pieces: list[str]) -> None:
-    """Code exactly as shown. Highlighters wrap lines in boxes, with or without a newline between them."""
+    """Code as it is shown, less the controls. Highlighters wrap lines in boxes, with or without a newline between."""
+    has_bare_text = any(isinstance(item, str) and item.strip() for item in node.children)
     line = None  # the one that has just ended
     for item in node.children:
+        previous = line
+        line = None
         if isinstance(item, str):
-            pieces += filter(None, [(item.removeprefix("\n") if line else item).replace(GAP, "")])
+            pieces += filter(None, [(item.removeprefix("\n") if previous else item).replace(GAP, "")])
         elif item.tag == "br":
-            pieces += [] if line and not line.is_block else ["\n"]
-        elif not is_chrome(item) and not (item.is_block and is_title_bar(item, node)):
-            (gather_line if is_line(item) else gather_code)(item, pieces)
-        line = item if isinstance(item, Node) and is_line(item) else None
+            pieces += [] if previous and not previous.is_block else ["\n"]
+        elif is_chrome(item) or (item.is_block and is_title_bar(item, node)):
+            continue
+        elif item.tag not in CELLS and (item.is_block or (not has_bare_text and LINE_CLASS.search(item.source))):
+            gather_line(line := item, pieces)
+        else:
+            gather_code(item, pieces)
 
 
 def gather_line(node: Node, pieces: list[str]) -> None:
     if pieces and not pieces[-1].endswith("\n"):
         pieces.append("\n")
     start = len(pieces)
-    if (change := CHANGED_LINE.search(node.source)) and not node.text().startswith(("+", "-")):
+    if change := CHANGED_LINE.search(node.source):
         pieces.append("+" if change[1] == "add" else "-")
     gather_code(node, pieces)
     if len(pieces) == start or not pieces[-1].endswith("\n"):
@@ -2090,7 +2092,9 @@ def spell_scripts(node: Node, parent: Node) -> None:
 def note_script(node: Node, parent: Node) -> None:
     """It is spelled when its parent ends, since its meaning depends on what follows it."""
     if node.tag == "span":
-        node.tag = "sub" if ":sub;" in node.style() or "sub" in node.get("class") else "sup"
+        node.tag = (
+            "sub" if ":sub;" in node.style() or "subscript" in node.source or "align-sub" in node.source else "sup"
+        )
     if "scripts" not in parent.traits:
         parent.traits = ("scripts", *parent.traits)
 
@@ -2123,7 +2127,8 @@ def spell_input(node: Node, parent: Node) -> None:
 def spell_tick(node: Node, parent: Node) -> None:
     """A tick box that is no <input>."""
     if node.tag == "li" or (node.has("aria-checked") and parent.tag in (*CELLS, "li", "p", "label")):
-        is_ticked = node.get("aria-checked", node.get("data-list", "true")) in ("true", "checked")
+        states = [node.get("aria-checked"), node.get("data-list"), *node.get("class").split()]
+        is_ticked = "true" in states or "checked" in states
         first = next((child for child in node.children[:1] if isinstance(child, Node) and child.tag == "p"), node)
         first.children[:0] = [] if node.find("input") else ["[x] " if is_ticked else "[ ] "]
 
@@ -2219,8 +2224,8 @@ def take_as_code(node: Node, parent: Node) -> None:
         return
     is_named = node.tag == "div" and not node.find("a") and ("code" in node.source or "whitespace-pre" in node.source)
     if node.elements() and has_lines(node):
-        for inner in () if ";white-space:pre" in node.style() else (node, *node.descendants()):
-            drop_source_breaks(inner)
+        if ";white-space:pre" not in node.style():
+            drop_source_breaks(node)
         become(node, "pre", *node.children)
     elif (is_named or ";white-space:pre" in node.style()) and "\n" in node.text().strip():
         become(node, "pre", *node.children)
@@ -2239,21 +2244,37 @@ def drop_source_breaks(node: Node) -> None:
         if isinstance(item, str):
             starts_line = isinstance(before, Node) and (before.tag == "br" or before.is_block)
             node.children[place] = SOURCE_BREAK.sub("" if starts_line and item.startswith("\n") else " ", item)
+        else:
+            drop_source_breaks(item)
         before = item
 
 
+def is_line_of_code(node: Node) -> bool:
+    """A paragraph that is set as code, or holds just one span that is, and does not read like prose."""
+    is_set_so = "code" in node.traits or ("code line" in node.traits and len(node.children) == 1)
+    if node.tag not in ("p", "div") or not is_set_so:
+        return False
+    text = node.text().strip()
+    return len(text) < 120 and not text.endswith(".") and not node.find("a")
+
+
 def continue_listing(node: Node, parent: Node) -> None:
-    """Word processors write each line of a listing as a paragraph, which is set as code or holds one span that is."""
-    if "code" not in node.traits and len(node.children) > 1:
-        node.traits = ()
+    """Word processors write each line of a listing as a paragraph."""
+    earlier = [item for item in parent.children[-3:-1] if isinstance(item, Node) or item.strip()]
+    if not earlier or isinstance(last := earlier[-1], str) or not is_line_of_code(node):
         return
-    earlier = [item for item in parent.children[-3:-1] if isinstance(item, Node) or item.strip()][-1:]
-    for last in (item for item in earlier if isinstance(item, Node) and {"code", "code line"} & set(item.traits)):
-        if last.tag in ("p", "div"):
-            become(last, "pre", element("div", last.children))
-        if last.tag == "pre":
-            last.children.append(element("div", node.children))
-            del parent.children[parent.children.index(last, -3) + 1 :]
+    if is_line_of_code(last):
+        become(last, "pre", as_line(last))
+        last.traits = ("joined",)
+    if "joined" in last.traits:
+        last.children.append(as_line(node))
+        del parent.children[parent.children.index(last, -3) + 1 :]
+
+
+def as_line(node: Node) -> Node:
+    line = element("div", node.children)
+    drop_source_breaks(line)
+    return line
 
 
 def has_lines(node: Node) -> bool:
@@ -2448,15 +2469,18 @@ SIGN_OF_FRACTION = pattern("^[+/]$")  # a bar that only a style sheet draws is s
 MIN_CURTAIN = 1000  # characters
 
 
-TYPE_TAGS = word_set("b em font i ins mark strong u")
+TYPE_TAGS = word_set("b em font i ins mark o:p strong u")
 SPACED_BY_RULE = word_set("code math script")  # these have rules of their own for what touches
-NAMES_A_FIND = pattern(r"highl|\bhit\b|TextRun")  # a search's hit, or an editor's stretch, can end inside a number
+# A search's hit, an initial, or a stretch that a word processor marked can end inside a number.
+NAMES_A_STRETCH = pattern(r"(?i)highl|\bhit\b|drop-?cap|initial|textrun|^(?:c\d+ ?)+$|^(?:gram|spell)e$")
 
 
 def only_sets_type(node: Node) -> bool:
+    if "hidden" in node.traits or (node.tag == "a" and not node.has("href") and not node.has("class")):
+        return True
     if node.has("class"):
-        return bool(NAMES_A_FIND.search(node.get("class")))
-    return node.tag in TYPE_TAGS or node.has("style") or node.has("lang") or node.has("name")
+        return bool(NAMES_A_STRETCH.search(node.get("class")))
+    return node.tag in TYPE_TAGS or node.has("style") or node.has("lang")
 
 
 class TreeBuilder(HTMLParser):
@@ -2497,8 +2521,7 @@ class TreeBuilder(HTMLParser):
         """
         if len(self.last_text + data) == 2 or len(self.open) > MAX_DEPTH:  # single digits are a counter's wheels
             return False
-        holder, *started = self.since_text
-        edges = started if holder in self.open else self.since_text
+        edges = self.since_text[1:20] if self.since_text[0] in self.open else self.since_text[:20]
         if any(node.tag == "pre" or not SPACED_BY_RULE.isdisjoint(node.traits) for node in self.open + edges):
             return False
         return not all(map(only_sets_type, edges))
@@ -2778,7 +2801,6 @@ def parse_html(html: str, url: str, deadline: Deadline, full_page: bool = True) 
 WHOLE_TAGS = word_set("pre table") | HEADINGS.keys()
 ROW_GROUPS = word_set("thead tbody tfoot form")
 MAX_PLAIN_CELL = 600  # characters; a table with many longer cells and no header is taken for layout
-MAX_REPEATED = 100  # characters
 ICON_NAME = pattern(r"\b(?:check(?:mark)?|tick|yes|no(?=\.)|times|cross|xmark)\b(?!-(?:in|out))")
 LIST_STYLES = {"lower-alpha": "a", "upper-alpha": "A", "lower-roman": "i", "upper-roman": "I"}
 ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
@@ -2901,10 +2923,11 @@ def table_grid(rows: list[list[Node]]) -> list[list[Item]]:
             spans = "span" in cell.source.lower()
             width = max(1, min(cell.number("colspan", 1), 100)) if spans else 1
             lines = grid[top : top + (max(0, cell.number("rowspan", 1)) or len(rows))] if spans else [grid[top]]
-            room -= width * len(lines) + (len(lines) - 1) * (len(cell.text()) // 50 if spans else 0)
+            size = len(cell.text()) // 50 + sum(1 for _ in cell.descendants()) if spans else 0
+            room -= width * len(lines) + (len(lines) - 1) * size
             if room < 0:
                 return []
-            is_repeated = width > 1 and len(row) > 1 and len(cell.text()) < MAX_REPEATED  # a lone cell is a title
+            is_repeated = width > 1 and len(row) > 1 and size < 4  # a lone cell is a title
             for line in lines:
                 line.update(dict.fromkeys(range(column + 1, column + width), cell if is_repeated else ""))
                 line[column] = cell
@@ -3397,18 +3420,21 @@ def drop_echoes(survey: Survey, kept: list[bool]) -> None:
 
 
 def asks_for_a_click(block: Block) -> bool:
-    """Whether it is all link or button, and not the question above a folded answer."""
+    """Whether it is all link or button, and neither the question above a folded answer nor a source's address."""
     unfolds = any(isinstance(item, Node) and "opener" in item.traits for item in block.items)
-    return block.linked > 0.9 * len(block.text) and not unfolds
+    return block.linked > 0.9 * len(block.text) and not unfolds and "://" not in block.text
 
 
 def is_insert(box: Box, survey: Survey) -> bool:
     inside = survey.blocks[box.first : box.end]
-    rank = HEADINGS.get(inside[0].box.node.tag)
-    is_section = rank and inside[0].linked and (rank == 2 or box.first < survey.lead[-1])  # as in a list of the best
-    has_data = any(block.box.node.tag in ("pre", "table", "li", "dd") and not block.linked for block in inside)
+    first = inside[0].box.node.tag
+    is_amid = box.first < survey.lead[-1]
+    is_entry = first in HEADINGS and inside[0].linked and is_amid  # as in a list of the ten best
+    is_section = first in ("h2", "summary") or is_entry or (is_amid and not survey.is_news)
+    has_data = any(block.box.node.tag in ("table", "li", "dd") and not block.linked for block in inside)
     is_small = sum(len(block.text) for block in inside) < 2 * LITTLE_TEXT and box.node.tag not in ("ul", "ol", "li")
-    return is_small and not is_section and not has_data and any(map(asks_for_a_click, inside))
+    is_like_one = is_small and not is_section and not has_data and any(map(asks_for_a_click, inside))
+    return is_like_one and not box.node.find(*CODE_TAGS)
 
 
 def drop_inserts(survey: Survey, kept: list[bool]) -> None:
@@ -3754,7 +3780,7 @@ class MarkdownWriter(TextWriter):
             pieces += filter(None, [text])
         return settle_escapes(fold_space("".join(pieces)))
 
-    def gather(self, items: Iterable[Item], link: str, emphasis: str, runs: list[Run]) -> None:
+    def gather(self, items: Sequence[Item], link: str, emphasis: str, runs: list[Run]) -> None:
         """Flatten inline content. Markdown cannot nest links, and nested emphasis says little, so the outer wins."""
         for item in items:
             if isinstance(item, str):
@@ -3767,8 +3793,10 @@ class MarkdownWriter(TextWriter):
             elif item.tag in CODE_TAGS:
                 self.gather_code(item, link, emphasis, runs)
             elif item.tag == "img":
-                is_in_sentence = bool(runs and runs[-1][3].rstrip()[-1:].isalnum() and not link)
-                runs.append((link, emphasis, False, self.image(item, is_in_sentence or self.is_in_formula)))
+                is_in_sentence = bool(runs and runs[-1][3].rstrip()[-1:].isalnum() and item is not items[-1])
+                runs.append(
+                    (link, emphasis, False, self.image(item, self.is_in_formula or (is_in_sentence and not link)))
+                )
             elif item.tag == VERBATIM:
                 runs.append((link, emphasis, False, item.text()))
             elif item.tag != "a" or not is_permalink(item, item.text().strip()):
@@ -3964,7 +3992,7 @@ class Package:
 
     def tree(self, part: str) -> Element:
         """A part's root. An absent part, named '', has an empty one."""
-        data = self.read(part) if part else b"<absent/>"
+        data = (part and self.read(part)) or b"<absent/>"
         self.deadline.check_size(tags := data.count(b"<"), MAX_XML_TAGS)
         self.deadline.reserve(150 * tags)
         return without_namespaces(list(self.parse(data))[-1])
@@ -4151,6 +4179,8 @@ def format_section(number: float, code: str) -> tuple[str, bool]:
 
 def shown_number(number: float, code: str, epoch: datetime) -> str:
     """A number as its format shows it, but dates in ISO form. A format beyond these rules gives the plain number."""
+    if not math.isfinite(number):
+        return str(number)
     section, shows_sign = format_section(number, code)
     parts, signs = format_parts(section)
     if not set(signs).isdisjoint("ymdhs") and 0 <= number < 2_958_466:
@@ -7151,16 +7181,16 @@ def providers_in_use(config: Config, network: Network) -> dict[str, Provider]:
 # one-time token. In doubt it is not followed, and the report lists it. With a login more can go wrong, so more is
 # doubted.
 
-DESTROYS = word_set("edit del delete remove destroy unsubscribe upvote addtocart")
-CHANGES = DESTROYS | word_set("revert rollback restore undo purge")  # also the titles of runbooks
+DESTROYS = word_set("edit del delete remove destroy revert purge unsubscribe upvote addtocart")
+CHANGES = DESTROYS | word_set("rollback restore undo")  # also the titles of runbooks
 MAY_CHANGE = CHANGES | word_set(
     "trash lock unlock watch unwatch subscribe approve reject publish unpublish vote like follow unfollow toggle reset "
-    "cancel close reopen complete enable disable mark diff revisions"
+    "cancel close reopen complete enable disable mark archive diff revisions"
 )
-VERBS = MAY_CHANGE | word_set("archive history")  # alone in a path, these two are nouns
+VERBS = MAY_CHANGE | {"history"}  # alone in a path, that is a noun
 SHOWS = word_set("view show display")
-OPENS = SHOWS | word_set("read browse list download get")
-PAGE_KINDS = word_set("page article detail details content sitemap")
+OPENS = SHOWS | word_set("browse list download")
+SHOWS_ALONE = word_set("read get page article detail details content sitemap")
 COMMAND = pattern(r"(?i)do|\w{0,9}action|act|cmd|command|op|func|task|_?method")
 MODE = pattern(r"(?i)mode|view|type|[^\Wqsp]")  # q and s are searches, p is a page
 ONE_TIME_OR_OLD = pattern(
@@ -7173,13 +7203,16 @@ SIGN_OUT = (
     r"log[ _-]?o(?:ut|ff)|sign[ _-]?out|end[ _-]session|abmelden|ausloggen|(?:se[ -])?d[ée]connecter|d[ée]connexion"
     r"|cerrar[ _-]sesi[óo]n|uitloggen"
 )
-SIGN_OUT_PART = pattern(rf"(?i)(?:\w+:)?(?:[a-z]+[._-]?)?(?:{SIGN_OUT})|signoff")  # also user_logout
-SIGN_OUT_WORDS = pattern(rf"(?i)\W*(?:{SIGN_OUT})\b\W*(?:\(.*|(?!of\b)\S+)?")  # perhaps with the user's name
-VERB_ALONE = pattern(rf"(?i)\W*(?:{'|'.join(sorted(MAY_CHANGE))}|löschen|entfernen|supprimer|eliminar)(?: this.*)?\W*")
+SIGN_OUT_NAME = pattern(rf"(?i)(?:\w+:)?(?:[a-z]+[._-]?)?(?:{SIGN_OUT})")  # also user_logout
+SIGN_OUT_WITHIN = pattern(rf"(?i){SIGN_OUT}|^sign[_-]?off\b")
+SIGN_OUT_WORDS = pattern(rf"(?i)\W*(?:(?:{SIGN_OUT})\b\W*(?:\(.*|(?!of\b)\S+)?|sign off)")  # perhaps with a user's name
+VERB_ALONE = pattern(
+    rf"(?i)\W*(?:{'|'.join(sorted(MAY_CHANGE - {'archive'}))}|löschen|entfernen|supprimer|eliminar)(?: this.*)?\W*"
+)
 ACTION_ATTRIBUTES = {
     pattern("rel"): pattern(r"(?i)\bnofollow"),
     pattern(r".*-(?:method|verb)"): pattern(r"(?i)^(?:post|put|patch|delete)$"),
-    pattern(r".*-confirm\w*|(?:data-)?hx-(?:post|put|patch|delete)|data-(?:post|remote)"): pattern("^(?!false$)"),
+    pattern(r".*-confirm.*|.*hx-(?:post|put|patch|delete)|data-(?:post|remote)(?:-url)?"): pattern("^(?!false$)"),
     pattern("onclick"): pattern(r"(?i)confirm"),
 }
 MAY_BE_MARKED = pattern("nofollow|method|verb|confirm|hx-|data-post|data-remote")  # a quick look first
@@ -7190,29 +7223,35 @@ def url_words(text: str) -> list[str]:
     return [word.lower() for word in URL_WORD.findall(text.replace("add-to-cart", "addtocart"))] or [""]
 
 
-def is_command(words: Sequence[str], is_vouched_for: bool) -> bool:
+def is_command(value: str, is_vouched_for: bool) -> bool:
     """The value of do= or action= is an action, unless it says that it shows something."""
-    shows = words[0] in OPENS or words[-1] in SHOWS or "".join(words) in ("", *PAGE_KINDS)
-    return not VERBS.isdisjoint(words) or not (shows or is_vouched_for)
+    words = url_words(value)
+    shows = words[0] in OPENS or words[-1] in SHOWS or value.lower() in SHOWS_ALONE or not value.strip("0123456789")
+    return not VERBS.isdisjoint(words) or signs_out(value) or not (shows or is_vouched_for)
+
+
+def signs_out(name: str) -> bool:
+    """A name of four words or more, such as how-to-log-out, is a page's."""
+    return bool(SIGN_OUT_WITHIN.search(name)) and len(url_words(name.partition(";")[0].partition(".")[0])) < 4
 
 
 def is_action_parameter(name: str, value: str, has_object: bool, is_vouched_for: bool) -> bool:
-    words = url_words(value)
-    if ONE_TIME_OR_OLD.match(name) or SIGN_OUT_PART.fullmatch(name):
+    if ONE_TIME_OR_OLD.match(name) or signs_out(name):
         return True
     if COMMAND.fullmatch(name):
-        return is_command(words, is_vouched_for)
+        return is_command(value, is_vouched_for)
     if name.lower() in VERBS or url_words(name)[0] in CHANGES:
         return value not in ("0", "false")
-    if MODE.fullmatch(name) and (value.lower() in VERBS - {"archive"} or SIGN_OUT_PART.fullmatch(value)):
+    if MODE.fullmatch(name) and (value.lower() in VERBS - {"archive"} or signs_out(value)):
         return True
+    words = url_words(value)
     return has_object and len(words) <= 2 and words[-1] in CHANGES
 
 
 def has_verb_and_object(parts: Sequence[str], has_object: bool, verbs: frozenset[str]) -> bool:
     """/item/5/delete, /delete-item/5 or /deleteItem.php?id=5, but not /5/how-to-delete-an-item."""
     *_, before, last = "", "", *parts
-    if IDENTITY.fullmatch(before) and last.lower() in verbs:
+    if (before.isdigit() or IDENTITY.fullmatch(before)) and last.lower() in verbs:
         return True
     words = url_words(before if IDENTITY.fullmatch(last) else last.partition(".")[0] if has_object else "")
     return len(words) <= 2 and not verbs.isdisjoint(words)
@@ -7236,12 +7275,15 @@ def is_action(url: str, has_login: bool, is_listed: bool = False) -> bool:
     if any(is_action_parameter(name, value, has_object, is_vouched_for) for name, value in parameters):
         return True
     parts = [SCRIPT_ENDING.sub("", part) for part in unquote(path).split("/") if part]
-    names = [*(part.removesuffix(".html") for part in parts), *(value for _, value in parameters)]
-    if any(map(SIGN_OUT_PART.fullmatch, names if has_login else parts[-1:] * (not is_listed))):
+    names = [*parts, *(part for _, value in parameters for part in value.split("/"))]
+    if has_login and any(map(signs_out, names)):
         return True
     if is_vouched_for:
         return False
-    is_title = ".php/" in path or (path.endswith("/") and not has_login)  # a wiki's page, or a folder of a manual
+    if any(map(SIGN_OUT_NAME.fullmatch, parts[-1:])):
+        return True
+    # A wiki's page may have any name, and so may a manual's folder.
+    is_title = path.rpartition("/")[0].endswith(".php") or (path.endswith("/") and not has_login)
     has_verb = not is_title and ends_in_verb(parts, has_login)
     return has_verb or has_verb_and_object(parts, has_object, VERBS if has_login else CHANGES)
 
@@ -7274,6 +7316,7 @@ WITHDRAWN = (301, 308, 401, 403, 404, 410, 451)
 OWN_PAGES = "pages added from Python"
 SIZE_IN_MESSAGE = pattern(r", [\d,]+ bytes| \(<page_text>.*?</page_text>\)")  # left out, so that reasons add up
 NAME_OR_FIGURE = pattern(r"[A-Za-z0-9]+(?:-[A-Za-z0-9]+)*|\w")
+BRACES = pattern(r"\{([^{}]*,[^{}]*)\}")
 PROGRESS_SECONDS = 5
 LINK_TAGS = ("a", "area", "frame", "iframe")
 
@@ -7295,17 +7338,25 @@ class SourceSummary(NamedTuple):
     options: SourceOptions
 
 
+def expanded(glob: str) -> list[str]:
+    """*.{md,txt} is two globs."""
+    if not (found := BRACES.search(glob)):
+        return [glob]
+    choices = (glob[: found.start()] + choice.strip() + glob[found.end() :] for choice in found[1].split(","))
+    return [shape for choice in choices for shape in expanded(choice)]
+
+
 def matches_any(below: str, whole: str, globs: Iterable[str]) -> bool:
     """A glob names any run of a path's parts below its source, in any case.
 
-    One with a / may start above that, but not end there: tmp/* is not about a source that lies somewhere in /tmp.
+    It may start above that by naming the source's own folder. So tmp/* is not about a source somewhere in /tmp.
     """
     below, whole = (f"/{path}/".lower().replace("\\", "/").replace("//", "/") for path in (below, whole))
-    source = whole.removesuffix(below)
+    folder = whole.removesuffix(below).rpartition("/")[2]
     for typed in globs:
         glob = typed.lower().replace("\\", "/").replace("//", "/").removeprefix("./").removeprefix("**/").strip("/")
-        for shape in {f"*/{glob}/*", f"*/{glob.replace('/**/', '/')}/*"}:
-            starts_above = "/" in glob and not fnmatchcase(source + "/", shape)
+        for shape in expanded(f"*/{glob.replace('/**/', '{/,/*/}')}/*"):
+            starts_above = "/" in glob and f"/{folder}/" in shape
             if fnmatchcase(whole if starts_above else below, shape):
                 return True
     return False
@@ -7440,14 +7491,16 @@ def wording(text: str) -> list[str]:
 
 
 def notice_in(url: str, old: str, new: str) -> Iterator[str]:
-    """If a page has lost most of its words: what stands in their place, less its own heading and its own name."""
+    """If a page has lost most of its words: what stands in their place, less the lines it had and its own name."""
     known = set(wording(old))
     if len(known.intersection(wording(new))) <= len(known) / 2:
         old_lines = set(old.split("\n"))
         text = "\n".join(line for line in new.split("\n") if line not in old_lines)
         for name in (urlsplit(url).path, file_name(url), file_name(url).partition(".")[0]):
             text = text.replace(name, "") if len(name) > 2 else text
-        yield " ".join(wording(text))
+        is_blank = all(line.startswith("#") for line in new.split("\n") if line)
+        if wording(text) or is_blank:  # else it has only lost a passage, or has only figures
+            yield " ".join(wording(text))
 
 
 class Update:
@@ -8021,7 +8074,7 @@ def start_folder(asked: str, landed: str, links: Sequence[str]) -> str:
     return landed + "/" if any(link.startswith(landed + "/") for link in links) else urljoin(landed, ".")
 
 
-BRACES = pattern(r"([^,{}]*)\{([^{}]*,[^{}]*)\}([^,{}]*)")
+COMMA_OUTSIDE_BRACES = pattern(r",(?![^{}]*\})")
 StrPath = Union[str, "os.PathLike[str]"]
 
 
@@ -8033,14 +8086,10 @@ def source_name(source: object) -> str:
 
 
 def split_globs(text: str) -> list[str]:
-    """Commas part a list, and *.{md,txt} is two globs."""
-    if found := BRACES.search(text):
-        expanded = ",".join(found[1] + choice + found[3] for choice in found[2].split(","))
-        return split_globs(text[: found.start()] + expanded + text[found.end() :])
-    if ", " in text and "*" not in text:
+    if ", " in text and "*" not in text and "{" not in text:
         problem = f"{text!r} may be one name or several."
         raise WebSearchError("invalid", f"{problem} Write ? for a comma in a name, and no space after one in a list.")
-    return text.split(",")
+    return COMMA_OUTSIDE_BRACES.split(text)
 
 
 def read_options(given: Json) -> Json:
