@@ -1247,6 +1247,16 @@ def test_a_news_article_loses_its_teasers_and_pitches_but_not_its_sections(inser
     assert ("Zebra" in text, text.count(PROSE.strip())) == (is_kept, 6)
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("c-api/type", "Slots in PyBufferProcs"), ("library/urllib.request", "Response classes used by urllib")],
+)
+def test_a_manuals_short_entries_and_further_chapters_are_kept(name, words):
+    page = Path(f"/usr/share/doc/python3.11/html/{name}.html")
+    require(page.is_file(), "python3.11-doc")
+    assert words in w.extract(page.read_bytes(), format="text").content
+
+
 def test_a_note_in_an_attribute_is_in_the_full_page():
     assert (
         w.extract("Fees <a data-bs-content='Not boats'>rose</a>.", full_page=True).content == "Fees rose (Not boats)."

@@ -3081,29 +3081,29 @@ PROSE_FROM = 40  # what a block has beyond this many characters counts as prose
 # Each feature's weight on a page with next to no prose, and on one with much; other pages lie between. A block is
 # kept if its features add up to more than 0. Fitted by .ci/fit.py on WCXB (Murrough Foley, 2026, CC-BY-4.0).
 WEIGHTS = """
-after_lead           -0.30 -0.79      group_length          0.03  0.12      near_end             -0.15 -0.52
-any                  -0.65 -0.49      group_links          -0.29 -0.29      near_headline         0.81  0.61
-before_headline      -0.76 -0.33      group_of_one         -0.15 -0.59      no_headline           0.70  1.16
-beside_lead           0.01  0.05      group_on_topic        0.72  0.29      not_in_stated_body   -0.36 -0.34
-body                  0.55  0.24      group_repeats        -1.43 -1.03      outside_article      -0.55 -0.94
-box_density           0.00  0.44      group_stops           0.19  0.26      outside_articleBody  -0.39 -0.43
-box_links            -0.43 -0.70      group_text            1.78  0.92      outside_main         -1.68 -0.96
-byline               -0.01 -0.53      header               -0.35 -0.14      page_lead            -0.28 -0.38
-callout               0.11  0.19      hidden               -0.50 -0.50      page_prose           -0.62 -0.19
-caption              -1.23 -1.34      in_core               0.51  0.69      product               0.04 -0.38
-comment              -0.82 -1.25      in_stated_body        0.05  0.10      promo                -0.50 -0.50
-consent              -0.77 -0.81      in_wide_core         -0.17  0.56      prose_nearby         -0.42  0.13
-details               0.10  0.53      is_code               0.29  0.35      quote                 0.59  0.42
-dialog               -1.43 -1.06      is_heading            0.74  0.17      related              -0.67 -0.62
-ends_in_colon         0.31  0.32      is_item              -0.99 -0.02      repeat_long          -2.09 -2.53
-ends_in_dots         -1.00 -0.91      is_other             -0.69 -0.76      repeat_short         -0.74 -0.71
-ends_in_stop          0.18  0.15      is_paragraph          0.07 -0.54      review               -0.68 -0.50
-ends_open            -0.13 -0.05      is_table             -0.06  0.31      set_aside            -0.81 -0.68
-figure               -0.67 -0.86      legal                -0.31 -0.37      sidebar              -0.50 -0.50
-footer               -1.46 -1.35      length               -0.07 -0.08      slider               -0.80 -0.50
-form                 -0.54 -0.77      links                -0.35 -0.35      thread               -0.61 -0.73
-group_count           1.07  0.28      listing               1.50  0.22      with_headline         0.81  0.65
-group_leads           0.21  0.09      menu                 -0.50 -0.50
+after_lead           -0.29 -0.80      group_length          0.06  0.12      near_end             -0.15 -0.51
+any                  -0.67 -0.50      group_links          -0.27 -0.28      near_headline         0.81  0.59
+before_headline      -0.77 -0.33      group_of_one         -0.18 -0.59      no_headline           0.68  1.15
+beside_lead           0.01  0.05      group_on_topic        0.72  0.30      not_in_stated_body   -0.35 -0.33
+body                  0.59  0.24      group_repeats        -1.42 -1.04      outside_article      -0.57 -0.96
+box_density          -0.05  0.45      group_stops           0.20  0.27      outside_articleBody  -0.33 -0.39
+box_links            -0.46 -0.69      group_text            1.75  0.90      outside_main         -1.71 -0.97
+byline               -0.02 -0.54      header               -0.39 -0.14      page_lead            -0.25 -0.38
+callout               0.07  0.16      hidden               -0.50 -0.50      page_prose           -0.64 -0.18
+caption              -1.25 -1.36      in_core               0.56  0.68      product               0.09 -0.36
+comment              -0.69 -1.19      in_stated_body        0.04  0.10      promo                -0.50 -0.50
+consent              -0.80 -0.82      in_wide_core         -0.18  0.54      prose_nearby         -0.44  0.13
+details               0.08  0.52      is_code               0.28  0.35      quote                 0.59  0.41
+dialog               -1.45 -1.07      is_heading            0.72  0.17      related              -0.68 -0.61
+ends_in_colon         0.31  0.32      is_item              -0.99 -0.01      repeat_long          -2.11 -2.54
+ends_in_dots         -1.04 -0.92      is_other             -0.70 -0.76      repeat_short         -0.74 -0.70
+ends_in_stop          0.19  0.15      is_paragraph          0.08 -0.55      review               -0.51 -0.50
+ends_open            -0.14 -0.05      is_table             -0.06  0.30      set_aside            -0.80 -0.65
+figure               -0.60 -0.83      legal                -0.30 -0.36      sidebar              -0.50 -0.50
+footer               -1.51 -1.38      length               -0.06 -0.08      slider               -0.84 -0.50
+form                 -0.56 -0.77      links                -0.34 -0.35      thread               -0.62 -0.72
+group_count           1.07  0.29      listing               1.50  0.22      with_headline         0.82  0.66
+group_leads           0.18  0.09      menu                 -0.50 -0.50
 """
 Features = dict[str, float]
 
@@ -3343,12 +3343,17 @@ def by_score(survey: Survey) -> list[bool]:
     return kept
 
 
+def holds_sections(box: Box) -> bool:
+    return all(child.tag == "section" or not child.has_text() for child in box.node.elements())
+
+
 def running_box(survey: Survey, totals: Sequence[int]) -> tuple[Box, bool]:
     """The smallest box with most of the kept text, and whether it is nearly all kept, and so one running text."""
     for share in (0.99, 0.8):
         box = next(box for box in reversed(survey.boxes) if totals[box.end] - totals[box.first] >= share * totals[-1])
-        if totals[box.end] - totals[box.first] >= 0.8 * sum(survey.sizes[box.first : box.end]):
-            return box, True
+        is_chapter = box.node.tag == "section" and box.first == survey.headline  # a manual's, with many short entries
+        if totals[box.end] - totals[box.first] >= (0.6 if is_chapter else 0.8) * sum(survey.sizes[box.first : box.end]):
+            return box.parent if is_chapter and box.parent and holds_sections(box.parent) else box, True
     return box, False
 
 
