@@ -276,6 +276,7 @@ def word_set(words: str) -> frozenset[str]:
 INVISIBLE = pattern(
     r"[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\xad\u200b\u202a-\u202e\u2060-\u2064\u2066-\u2069\ufeff\U000e0000-\U000e01ef]"
 )
+SMUGGLED_TEXT = pattern(r"[\U000e0000-\U000e01ef]")  # the last two kinds
 CJK = r"\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0002ffff"
 CJK_RUN = pattern(f"[{CJK}][{CJK}]*")  # re skips ahead to a leading set of characters, but not to one with a +
 YEAR_MONTH_DAY = pattern(r"\s*(\d{4})[-/.年](\d\d?)[-/.月](\d\d?)(?!\d)")
@@ -284,7 +285,12 @@ ANGLE_BRACKET = pattern("[<>‹›〈〉⟨⟩˂˃＜＞﹤﹥]")
 
 def well_formed(text: str) -> str:
     """Replace halves of surrogate pairs, which make model APIs refuse a whole conversation."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    try:
+        if not text.isascii():
+            text.encode("utf-16")
+        return text
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def visible(text: str) -> str:
@@ -1887,6 +1893,9 @@ def is_permalink(node: Node, text: str) -> bool:
 
 
 def fold_space(text: str) -> str:
+    text = text.strip()
+    if text.isprintable() and "  " not in text and (text.isascii() or not SMUGGLED_TEXT.search(text)):  # as most is
+        return text
     if GAP in text:
         text = IDLE_GAP.sub("", text).replace(GAP, " ")
     if not text.isascii():
@@ -2713,6 +2722,7 @@ TOKEN = pattern(
     r"([^<]*)(</\2>|)"
 )
 END_TAGS = {tag: pattern(rf"</(?i:{tag})(?=[\s/>])[^>]*>?") for tag in TAKEN_WHOLE}
+CLEANED_FIRST = {"\r\n": "\n", "\r": "\n", **dict.fromkeys("\0\1\2\3", "")}  # those four become our own marks
 MAY_BE_CONTENT = pattern(r"<(?i:nav|footer|h1|main|article)\b")
 WORDS_IN_DRAWING = pattern(r"<(?i:text|title|foreignobject|svg)\b")
 
@@ -2784,10 +2794,10 @@ def is_menu(html: str, builder: TreeBuilder, node: Node, start: int, stop: int) 
 def parse_html(html: str, url: str, deadline: Deadline, full_page: bool = True) -> Document:
     builder = TreeBuilder(deadline, full_page)
     builder.document.html = html
-    for mark in "\0\1\2\3":  # they show nothing, and are our own marks from here on
-        if mark in html:  # which is far quicker than a replacement that finds nothing
-            html = html.replace(mark, "")
-    tokenize(html.replace("\r\n", "\n").replace("\r", "\n") if "\r" in html else html, builder, skim=not full_page)
+    for old, new in CLEANED_FIRST.items():
+        if old[0] in html:  # which is far quicker than a replacement that finds nothing
+            html = html.replace(old, new)
+    tokenize(html, builder, skim=not full_page)
     return builder.finish(url)
 
 
@@ -3081,29 +3091,27 @@ PROSE_FROM = 40  # what a block has beyond this many characters counts as prose
 # Each feature's weight on a page with next to no prose, and on one with much; other pages lie between. A block is
 # kept if its features add up to more than 0. Fitted by .ci/fit.py on WCXB (Murrough Foley, 2026, CC-BY-4.0).
 WEIGHTS = """
-after_lead           -0.29 -0.80      group_length          0.06  0.12      near_end             -0.15 -0.51
-any                  -0.67 -0.50      group_links          -0.27 -0.28      near_headline         0.81  0.59
-before_headline      -0.77 -0.33      group_of_one         -0.18 -0.59      no_headline           0.68  1.15
-beside_lead           0.01  0.05      group_on_topic        0.72  0.30      not_in_stated_body   -0.35 -0.33
-body                  0.59  0.24      group_repeats        -1.42 -1.04      outside_article      -0.57 -0.96
-box_density          -0.05  0.45      group_stops           0.20  0.27      outside_articleBody  -0.33 -0.39
-box_links            -0.46 -0.69      group_text            1.75  0.90      outside_main         -1.71 -0.97
-byline               -0.02 -0.54      header               -0.39 -0.14      page_lead            -0.25 -0.38
-callout               0.07  0.16      hidden               -0.50 -0.50      page_prose           -0.64 -0.18
-caption              -1.25 -1.36      in_core               0.56  0.68      product               0.09 -0.36
-comment              -0.69 -1.19      in_stated_body        0.04  0.10      promo                -0.50 -0.50
-consent              -0.80 -0.82      in_wide_core         -0.18  0.54      prose_nearby         -0.44  0.13
-details               0.08  0.52      is_code               0.28  0.35      quote                 0.59  0.41
-dialog               -1.45 -1.07      is_heading            0.72  0.17      related              -0.68 -0.61
-ends_in_colon         0.31  0.32      is_item              -0.99 -0.01      repeat_long          -2.11 -2.54
-ends_in_dots         -1.04 -0.92      is_other             -0.70 -0.76      repeat_short         -0.74 -0.70
-ends_in_stop          0.19  0.15      is_paragraph          0.08 -0.55      review               -0.51 -0.50
-ends_open            -0.14 -0.05      is_table             -0.06  0.30      set_aside            -0.80 -0.65
-figure               -0.60 -0.83      legal                -0.30 -0.36      sidebar              -0.50 -0.50
-footer               -1.51 -1.38      length               -0.06 -0.08      slider               -0.84 -0.50
-form                 -0.56 -0.77      links                -0.34 -0.35      thread               -0.62 -0.72
-group_count           1.07  0.29      listing               1.50  0.22      with_headline         0.82  0.66
-group_leads           0.18  0.09      menu                 -0.50 -0.50
+after_lead           -0.32 -0.86      group_links          -0.32 -0.33      near_headline         0.79  0.58
+any                  -0.68 -0.51      group_of_one         -0.15 -0.57      no_headline           0.69  1.15
+before_headline      -0.79 -0.33      group_on_topic        0.69  0.32      not_in_stated_body   -0.32 -0.30
+body                  0.51  0.25      group_repeats        -1.49 -1.10      outside_article      -0.57 -0.95
+box_density          -0.07  0.49      group_stops           0.20  0.30      outside_articleBody  -0.40 -0.44
+box_links            -0.37 -0.70      group_text            1.92  1.04      outside_main         -1.66 -0.92
+byline                0.00 -0.52      header               -0.37 -0.16      page_lead            -0.27 -0.35
+callout               0.12  0.19      hidden               -0.50 -0.50      page_prose           -0.69 -0.14
+caption              -1.24 -1.34      in_core               0.54  0.71      product               0.04 -0.38
+comment              -0.83 -1.25      in_wide_core         -0.20  0.57      promo                -0.50 -0.50
+consent              -0.75 -0.80      is_code               0.29  0.35      quote                 0.58  0.41
+details               0.11  0.53      is_heading            0.77  0.17      related              -0.64 -0.61
+dialog               -1.43 -1.08      is_item              -1.04 -0.04      repeat_long          -2.07 -2.53
+ends_in_colon         0.31  0.33      is_other             -0.67 -0.78      repeat_short         -0.71 -0.70
+ends_in_dots         -1.02 -0.93      is_paragraph          0.07 -0.54      review               -0.67 -0.50
+ends_in_stop          0.17  0.15      is_table             -0.10  0.33      set_aside            -0.79 -0.65
+ends_open            -0.14 -0.05      legal                -0.28 -0.35      sidebar              -0.50 -0.50
+figure               -0.66 -0.84      links                -0.36 -0.37      slider               -0.77 -0.50
+footer               -1.48 -1.34      listing               1.51  0.23      thread               -0.57 -0.73
+form                 -0.55 -0.78      menu                 -0.50 -0.50      with_headline         0.79  0.65
+group_count           1.06  0.29      near_end             -0.15 -0.49
 """
 Features = dict[str, float]
 
@@ -3244,9 +3252,7 @@ class Survey:
             "group_of_one": len(group) == 1,
             "group_text": math.sqrt(self.amount(self.text, group) / self.text[-1]),
             "group_on_topic": sum([any(map(text.__contains__, self.topic)) for text in texts]) / len(texts),
-            "group_leads": group is self.lead,
             "group_links": sum([self.links[number] for number in group]) / len(group),
-            "group_length": math.log(min(400, sum([self.sizes[number] for number in group]) / len(group)) / 50),
             "group_stops": sum([text.endswith(STOPS) for text in texts]) / len(texts),
             "group_repeats": 0 if group is self.lead else 1 - len(set(texts)) / len(texts),
         }
@@ -3272,29 +3278,22 @@ class Survey:
         text = self.text
         prose = self.prose
         headline = self.headline
-        count = len(self.blocks)
-        lead_holder = self.blocks[self.lead[0]].box.parent
         first_seen = dict[str, int]()
         for number, block in enumerate(self.blocks):
             words = block.text
             size = self.sizes[number]
             parent = block.box.parent
-            nearby = prose[min(count, number + 4)] - prose[max(0, number - 3)] - prose[number + 1] + prose[number]
             features = {
-                "length": math.log(min(size, 400) / 50),
                 "links": self.links[number],
-                "prose_nearby": math.log(1 + min(1000, max(0, nearby)) / 100) / 2,
                 KINDS.get(block.box.node.tag, "is_other"): 1,
                 "ends_in_dots" if words.endswith(("...", "…", "…]")) else ENDINGS.get(words[-1], "ends_open"): 1,
             }
             if first_seen.setdefault(words, number) < number:
                 features["repeat_long" if size > PROSE_FROM else "repeat_short"] = 1
             if len(self.stated_body) > LITTLE_TEXT and PROSE_FROM < size and number < 1000:
-                features["in_stated_body" if words[5:PROSE_FROM] in self.stated_body else "not_in_stated_body"] = 1
+                features["not_in_stated_body"] = words[5:PROSE_FROM] not in self.stated_body
             if len(block.items) < 3 and getattr(block.items[0], "tag", "") in ASIDE_TYPE:
                 features["set_aside"] = 1
-            if parent and lead_holder in (parent, parent.parent):
-                features["beside_lead"] = 1
             if parent:  # the make-up of the box around it
                 around = self.text_in(parent)
                 features["box_links"] = (self.linked[parent.end] - self.linked[parent.first]) / around
@@ -5107,7 +5106,6 @@ FENCE_OR_HEADING = pattern(r"(?m)^ {0,3}(?:(`{3,}|~{3,})|(#{1,6}) )([^\n]*)")
 NOT_IN_SLUG = pattern(r"[^\w -]")
 FRONT_MATTER = pattern(r"(?s)(---|\+\+\+)[ \t\r]*\n(.{0,5000}?)\n\1\s")
 FRONT_MATTER_FIELD = pattern(r"(?im)^(title|date|lang) ?[:=](.*)")
-SMUGGLED_TEXT = pattern(r"[\U000e0000-\U000e01ef]+")
 
 
 def markdown_headings(text: str, start: int, deadline: Deadline) -> Iterator[Heading]:

@@ -61,12 +61,15 @@ def extraction(samples):
         show(f"{title} ({len(chosen)})", [["", "F1", "lost", *sorted({sample.kind for sample in chosen})], *rows])
     scripted = [sample for sample in samples if "<script" in sample.html]
     ways = [*(ours.extract for ours in versions.values()), partial(trafilatura.extract, output_format="markdown")]
-    times = {sample: [timed(way, sample.html, sample.url) for way in ways] for sample in scripted}
+    times = {}
+    for sample in scripted:  # the better of two, as whoever goes first pays for the garbage of the last
+        rounds = [[timed(way, sample.html, sample.url) for way in order] for order in (ways, ways[::-1])]
+        times[sample] = list(map(min, rounds[0], rounds[1][::-1]))
     rows = [["", *texts, "ratio"]]
     for title, chosen in (("all", scripted), ("articles", [sample for sample in scripted if sample.kind == "article"])):
         means = list(map(mean, zip(*map(times.get, chosen))))
         rows.append([f"{title} ({len(chosen)})", *means, means[-1] / means[0]])
-    show("HTML to Markdown on the pages that have their scripts, mean ms", rows)
+    show("HTML to Markdown on the pages that have their scripts, mean ms, the better of two runs", rows)
 
 
 def server(samples):
