@@ -697,7 +697,7 @@ class Config:
 
     providers: tuple[Any, ...] = setting((), "search providers, in order")
     index: tuple[str, ...] = setting((), "index file to search and read, or to build")
-    max_pages: int = setting(10_000, "most pages that `index` fetches from one site")
+    max_pages: int = setting(10_000, "most pages that `index` fetches from one site", span=(1, 10**7))
     search_url: str = setting("", "your own engine: a URL with {searchTerms} and, if it has one, {count}")
     search_paths: tuple[str, ...] = setting((), "where its JSON has things: results=,title=,url=,snippet=,date=")
     searxng_url: str = setting("", "your SearXNG", "SEARXNG_URL")
@@ -2101,9 +2101,8 @@ def spell_scripts(node: Node, parent: Node) -> None:
 def note_script(node: Node, parent: Node) -> None:
     """It is spelled when its parent ends, since its meaning depends on what follows it."""
     if node.tag == "span":
-        node.tag = (
-            "sub" if ":sub;" in node.style() or "subscript" in node.source or "align-sub" in node.source else "sup"
-        )
+        is_lowered = ":sub;" in node.style() or "subscript" in node.source or "align-sub" in node.source
+        node.tag = "sub" if is_lowered else "sup"
     if "scripts" not in parent.traits:
         parent.traits = ("scripts", *parent.traits)
 
@@ -2123,10 +2122,13 @@ def spell_struck(node: Node, parent: Node) -> None:
         enclose("~~", "~~", node, parent)
 
 
+HOLDS_TICKS = (*CELLS, "li", "p", "label")
+
+
 def spell_input(node: Node, parent: Node) -> None:
     """A tick box is content in a list, a table or a sentence; elsewhere it works a menu or a tab."""
     kind = node.get("type", "text").lower()
-    is_content = parent.tag in (*CELLS, "li", "p", "label") or (kind == "checkbox" and node.has("checked"))
+    is_content = parent.tag in HOLDS_TICKS or (kind == "checkbox" and node.has("checked"))
     if kind in ("checkbox", "radio") and (node.has("disabled") or (is_content and "toggle" not in node.source)):
         node.children = ["[x] " if node.has("checked") else "[ ] "]
     elif kind in ("text", "number") and (node.has("readonly") or parent.tag in (*CELLS, "p")):
@@ -2135,7 +2137,7 @@ def spell_input(node: Node, parent: Node) -> None:
 
 def spell_tick(node: Node, parent: Node) -> None:
     """A tick box that is no <input>."""
-    if node.tag == "li" or (node.has("aria-checked") and parent.tag in (*CELLS, "li", "p", "label")):
+    if node.tag == "li" or (node.has("aria-checked") and parent.tag in HOLDS_TICKS):
         states = [node.get("aria-checked"), node.get("data-list"), *node.get("class").split()]
         is_ticked = "true" in states or "checked" in states
         first = next((child for child in node.children[:1] if isinstance(child, Node) and child.tag == "p"), node)
@@ -2232,11 +2234,12 @@ def take_as_code(node: Node, parent: Node) -> None:
     if node.tag in ("pre", *CELLS, "table", "tbody", "tr", "li") or (node.elements() and node.find(*NOT_IN_CODE)):
         return
     is_named = node.tag == "div" and not node.find("a") and ("code" in node.source or "whitespace-pre" in node.source)
+    keeps_space = ";white-space:pre" in node.style()
     if node.elements() and has_lines(node):
-        if ";white-space:pre" not in node.style():
+        if not keeps_space:
             drop_source_breaks(node)
         become(node, "pre", *node.children)
-    elif (is_named or ";white-space:pre" in node.style()) and "\n" in node.text().strip():
+    elif (is_named or keeps_space) and "\n" in node.text().strip():
         become(node, "pre", *node.children)
     elif node.tag in CODE_TAGS and getattr(parent.children[-2:][0], "tag", "") in CODE_TAGS:
         parent.children.insert(-1, GAP)
@@ -3174,10 +3177,11 @@ class Survey:
         self.cues, self.paths = zip(*[self.places[block.box] for block in blocks])
         prose = [max(0, size * (1 - 0.8 * link) - PROSE_FROM) for size, link in zip(self.sizes, self.links)]
         types = [str(record.get("@type")) for record in document.records]
-        self.is_article = bool(ARTICLE_TYPE.search(" ".join(types)) or document.meta("article:published_time"))
-        self.is_news = "NewsArticle" in " ".join(types)
+        all_types = " ".join(types)
+        self.is_article = bool(ARTICLE_TYPE.search(all_types) or document.meta("article:published_time"))
+        self.is_news = "NewsArticle" in all_types
         self.is_product = "product" in document.meta("og:type") or "Product" in types
-        self.is_thread = self.looks_like_thread(prose, " ".join(types), url)
+        self.is_thread = self.looks_like_thread(prose, all_types, url)
         self.stated_body = " ".join(document.record("articleBody").split())
         if self.is_thread:  # there, comments are the content
             self.cues = tuple(cues - {"comment"} for cues in self.cues)
@@ -3493,7 +3497,7 @@ def keep_labels(survey: Survey, kept: list[bool]) -> None:
 
 
 def main_content(layout: Layout, document: Document, title: str, url: str) -> list[bool]:
-    """Which blocks to keep. For an agent, noise costs tokens but loss gives wrong answers, so doubt means keep."""
+    """Which blocks to keep. Doubt means keep."""
     if not layout.blocks:
         return []
     survey = Survey(layout, document, title, url)
@@ -3798,9 +3802,8 @@ class MarkdownWriter(TextWriter):
                 self.gather_code(item, link, emphasis, runs)
             elif item.tag == "img":
                 is_in_sentence = bool(runs and runs[-1][3].rstrip()[-1:].isalnum() and item is not items[-1])
-                runs.append(
-                    (link, emphasis, False, self.image(item, self.is_in_formula or (is_in_sentence and not link)))
-                )
+                is_needed = self.is_in_formula or (is_in_sentence and not link)
+                runs.append((link, emphasis, False, self.image(item, is_needed)))
             elif item.tag == VERBATIM:
                 runs.append((link, emphasis, False, item.text()))
             elif item.tag != "a" or not is_permalink(item, item.text().strip()):
@@ -4309,10 +4312,14 @@ class OpenXmlReader(XmlReader):
 
     def on_chart(self, xml: Element) -> list[Item]:
         chart = self.package.tree(self.links.get(attribute(xml, "id"), ""))
+        titles = [element("p", self.inside(title)) for title in chart.findall(".//title//rich")]
+        return [*titles, *self.chart_tables(chart)]
+
+    def chart_tables(self, chart: Element) -> list[Item]:
         tables: dict[tuple[tuple[int, str], ...], list[Element]] = defaultdict(list)  # series, by their categories
         for series in chart.iter("ser"):
             tables[tuple(chart_points(series, "cat", "xVal").items())].append(series)
-        items: list[Item] = [element("p", self.inside(title)) for title in chart.findall(".//title//rich")]
+        items: list[Item] = []
         for categories, group in tables.items():
             columns = [dict(categories), *(chart_points(series, "val", "yVal") for series in group)]
             names = ["", *(visible(series.findtext("tx//v") or "") for series in group)]
@@ -4618,9 +4625,9 @@ class SheetsReader(OpenXmlReader):
     def on_p(self, xml: Element) -> list[Item]:
         return paragraph(self.inside(xml))
 
-    def on_chart(self, xml: Element) -> list[Item]:
-        """Its titles. Its figures are in the cells."""
-        return [item for item in super().on_chart(xml) if not isinstance(item, Grid)]
+    def chart_tables(self, chart: Element) -> list[Item]:
+        """Its figures are in the cells."""
+        return []
 
     @staticmethod
     def string(xml: Element) -> str:
@@ -6084,8 +6091,7 @@ def check_status(response: Response) -> None:
 
 def with_retry_after(response: Response, seconds: str) -> Response:
     """For a provider that names the wait in a way of its own."""
-    headers = {"retry-after": seconds, **response.headers}
-    return response._replace(headers=headers) if response.status == 429 else response
+    return response._replace(headers={"retry-after": seconds, **response.headers})
 
 
 def json_reply(response: Response) -> Any:
@@ -6393,7 +6399,9 @@ class Brave(Provider):
         limits, left, resets = (WHOLE_NUMBER.findall(response.headers.get(name, "")) or [""] for name in names)
         self.pacer.calls = int(limits[0] or 0) or self.pacer.calls
         is_month_spent = left[-1] == "0" and limits[-1] != "0"
-        data = json_reply(with_retry_after(response, resets[-is_month_spent]))
+        if response.status == 429:
+            response = with_retry_after(response, resets[-is_month_spent])
+        data = json_reply(response)
         if dig(data, "type") == "search" and "web" not in data:
             return Results()
         return without_markup(hits_at(data, "web.results", "description", "page_age"))
@@ -6419,7 +6427,8 @@ class Tavily(Provider):
         }
         headers = bearer(self.key) or {"X-Tavily-Access-Mode": "keyless"}
         response = self.call(Request(self.endpoint, headers, present(body)), job)
-        response = with_retry_after(response, text_at(parse_json(response.body), "error.retry_after_seconds"))
+        if response.status == 429:
+            response = with_retry_after(response, text_at(parse_json(response.body), "error.retry_after_seconds"))
         return hits_at(json_reply(response), "results", "content", "published_date")
 
 
@@ -7218,7 +7227,6 @@ ACTION_ATTRIBUTES = {
     pattern(r".*-confirm.*|.*hx-(?:post|put|patch|delete)|data-(?:post|remote)(?:-url)?"): pattern("^(?!false$)"),
     pattern("onclick"): pattern(r"(?i)confirm"),
 }
-MAY_BE_MARKED = pattern("nofollow|method|verb|confirm|hx-|data-post|data-remote")  # a quick look first
 
 
 def url_words(text: str) -> list[str]:
@@ -7298,7 +7306,7 @@ def is_marked_as_action(link: Node, url: str) -> bool:
         return True
     if VERB_ALONE.fullmatch(words) and ("?" in url or any(map(IDENTITY.fullmatch, url.split("/")[-2:]))):
         return True
-    names = link.attributes() if MAY_BE_MARKED.search(link.source.lower()) else ()
+    names = link.attributes()
     rules = ACTION_ATTRIBUTES.items()
     return any(key.fullmatch(name) and value.search(link.get(name)) for name in names for key, value in rules)
 
@@ -7306,9 +7314,9 @@ def is_marked_as_action(link: Node, url: str) -> bool:
 # ======================================================================================================================
 # 18. Indexing: filling the index from folders and sites
 # ======================================================================================================================
-# An Update reads one source, and gives each URL that it meets an outcome: kept, gone or failed. New and changed pages
-# are stored as pending. At the end one rule decides: an update that would lose much of its source is thrown away, and
-# any other is accepted whole. A failure never removes a page.
+# An Update reads one source, and gives each URL that it meets an outcome: kept, gone, left out or failed. New and
+# changed pages are stored as pending. At the end one rule decides: an update that would lose much of its source is
+# thrown away, and any other is accepted whole. A failure never removes a page.
 
 WAITING_URL = "waiting"
 KEPT = "kept"
@@ -7341,6 +7349,7 @@ class SourceSummary(NamedTuple):
     options: SourceOptions
 
 
+@lru_cache(1000)
 def expanded(glob: str) -> list[str]:
     """*.{md,txt} is two globs."""
     if not (found := BRACES.search(glob)):
@@ -7502,8 +7511,8 @@ def notice_in(url: str, old: str, new: str) -> Iterator[str]:
         for name in (urlsplit(url).path, file_name(url), file_name(url).partition(".")[0]):
             text = text.replace(name, "") if len(name) > 2 else text
         is_blank = all(line.startswith("#") for line in new.split("\n") if line)
-        if wording(text) or is_blank:  # else it has only lost a passage, or has only figures
-            yield " ".join(wording(text))
+        if (words := wording(text)) or is_blank:  # else it has only lost a passage, or has only figures
+            yield " ".join(words)
 
 
 class Update:
@@ -7515,9 +7524,10 @@ class Update:
         self.network = network
         self.progress = progress
         self.next_report = time.monotonic() + PROGRESS_SECONDS
-        self.stamps = self.stored("stamp")
-        self.digests = self.stored("digest")
-        self.sources = self.stored("source")
+        rows = self.db.execute("SELECT url, stamp, digest, source FROM pages WHERE NOT pending").fetchall()
+        self.stamps = {url: stamp for url, stamp, _, _ in rows}
+        self.digests = {url: digest for url, _, digest, _ in rows}
+        self.sources = {url: source for url, _, _, source in rows}
         self.owned = {url for url, source in self.sources.items() if source == name}
         self.outcomes: dict[str, str] = {}
         self.reasons: dict[str, str] = {}  # why a place was skipped
@@ -7526,9 +7536,6 @@ class Update:
 
     def read(self) -> None:
         raise NotImplementedError
-
-    def stored(self, column: str) -> Json:
-        return dict(self.db.execute(f"SELECT url, {column} FROM pages WHERE NOT pending"))
 
     def skip(self, url: str, reason: str, outcome: str = LEFT_OUT) -> None:
         if self.outcomes.get(url) != KEPT:  # a redirect may have led there while its own request was failing
@@ -7643,6 +7650,7 @@ NEVER_READ = {
 NOT_PAGES = pattern(
     r"(?i).*\.(?:png|jpe?g|gif|webp|svg|ico|woff2?|ttf|mp[34]|webm|zip|t?gz|bz2|xz|7z|exe|dmg|iso|whl|css|min\.js)"
 )
+FILE_LABELS = SUFFIXES | {"csv": "text/csv", "tsv": "text/tab-separated-values"}
 NOT_A_PAGE = "It is a picture, a recording, an archive or a program."
 PRIVATE_KEY = pattern(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:\s|\\n)+(?:Proc-Type|[A-Za-z0-9+/]{60})")
 
@@ -7733,7 +7741,7 @@ class FolderUpdate(Update):
     def read_changed(self, path: str, url: str, below: str, size: int, stamp: str) -> None:
         if size > MAX_FILE:
             raise too_large(MAX_FILE)
-        label = (SUFFIXES | {"csv": "text/csv", "tsv": "text/tab-separated-values"}).get(suffix_of(url), "text/x-any")
+        label = FILE_LABELS.get(suffix_of(url), "text/x-any")
         with open(path, "rb") as file:
             response = Response(url, 200, {"content-type": label}, file.read(size))
         job = Deadline()
@@ -9679,7 +9687,7 @@ def parse_command_line(argv: Sequence[str]) -> Json:
     secrets = ", ".join(variable_of(name) for name, row in SETTINGS.items() if row.secret)
     about = "Web search and page reading for AI agents. With no command, it serves MCP."
     epilog = f"From the environment only: {secrets}."
-    formatter = partial(argparse.HelpFormatter, width=79)  # asking the terminal would take a tenth of the start
+    formatter = partial(argparse.HelpFormatter, width=79)  # asking the terminal imports shutil, which delays the start
     manner: Json = {"allow_abbrev": False, "formatter_class": formatter}
     parser = argparse.ArgumentParser(NAME, description=about, epilog=epilog, **manner)
     parser.add_argument("--version", action="version", version=f"{NAME} {__version__}")
