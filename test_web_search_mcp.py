@@ -81,6 +81,15 @@ def sealed(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", guarded_look_up)
 
 
+@pytest.fixture(autouse=True)
+def logged(monkeypatch):
+    """The lines for stderr. They stay out of the tests' output, and none may report a bug."""
+    lines = []
+    monkeypatch.setattr(w.Log, "__call__", lambda _, line: lines.append(line))
+    yield lines
+    assert not [line for line in lines if line.startswith("Traceback")]
+
+
 def require(found, what):
     if not found:
         (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)(f"needs {what}")
@@ -512,6 +521,8 @@ def test_what_is_no_secret_is_not_masked_in_results(serve):
     url = f"http://me:password@{site.place}/?spaceKey=handbook&keywords={{searchTerms}}"
     hit = client(search_url=url, headers="127.0.0.1 X-Team: engineering").search("x")[0]
     assert (hit.url, hit.snippet) == ("https://a.example/handbook", text)
+    name = "k8s-runbooks-handbook"
+    assert w.Config(search_url=f"http://h/{name}?content={name}&q={{searchTerms}}").mask(name) == name
 
 
 @pytest.mark.parametrize("name", ["index", "providers", "only_hosts", "block_hosts", "searxng_url", "exa_mcp_url"])
@@ -546,9 +557,9 @@ def test_a_secret_is_masked_in_any_spelling_in_pages_and_the_index(serve, tmp_pa
     headers = f"127.0.0.1 Authorization: Bearer {KEY}\n127.0.0.1 Cookie: SID={session}; lang=en"
     settings = {"headers": headers, "searxng_url": "http://admin:admin@127.0.0.1:9"}
     result = tool("web_fetch", client(**settings), url=site.url)
-    assert result.count("***") == 9 and "django-admin" in result
+    assert len(re.findall(r"\*{3,}", result)) == 9 and "django-admin" in result
     assert page_text(tool("web_fetch", client(**settings), url=site.url + "#b")) == "## Next"
-    index(client(index=tmp_path / "i.db", **settings), site.url)
+    index(client(index=tmp_path / "i.db", **settings), site.url, include="*")
     assert not re.search(f"0123456789|{session}|pr0xy", result + (tmp_path / "i.db").read_text("latin-1"))
 
 
@@ -590,13 +601,13 @@ def test_allow_private_opens_exactly_what_it_names(allowed, host, answers, diall
         assert policy.dialable(host, 80, answers) == dialled
 
 
-def test_r17_a_vpn_range_is_refused_with_the_setting_that_opens_it():
+def test_a_vpn_range_is_refused_with_the_setting_that_opens_it():
     with fails("refused", "198.18.0.0/15"):
         w.Policy(w.Config()).dialable("docs.example", 443, ["198.18.0.7"])
 
 
 @pytest.mark.parametrize("host", ["10.0.0.1", "0x0a000001", "localhost", "intranet", "metadata.google.internal"])
-def test_r18_behind_a_proxy_private_literals_and_local_names_are_refused(host):
+def test_behind_a_proxy_private_literals_and_local_names_are_refused(host):
     with fails("refused"):
         w.Policy(w.Config()).check_proxied(host, 80, [])
 
@@ -617,7 +628,7 @@ def test_r18_behind_a_proxy_private_literals_and_local_names_are_refused(host):
     ],
     ids=lambda url: url[:20],
 )
-def test_r16_doubtful_urls_are_refused_before_any_look_up(url, monkeypatch):
+def test_doubtful_urls_are_refused_before_any_look_up(url, monkeypatch):
     monkeypatch.setattr(w, "resolve", lambda *_: pytest.fail("looked up"))
     with pytest.raises(w.WebSearchError) as caught:
         client().fetch(url)
@@ -667,7 +678,7 @@ def test_loopback_is_refused_by_default_and_sees_no_connection(serve):
     assert site.connections == 0
 
 
-def test_r14_redirects_and_refreshes_are_checked_at_each_hop(serve):
+def test_redirects_and_refreshes_are_checked_at_each_hop(serve):
     inner = serve({})
     outer = serve(
         {
@@ -682,7 +693,7 @@ def test_r14_redirects_and_refreshes_are_checked_at_each_hop(serve):
     assert inner.connections == 0
 
 
-def test_r15_the_address_that_was_checked_is_the_one_dialled(serve, monkeypatch):
+def test_the_address_that_was_checked_is_the_one_dialled(serve, monkeypatch):
     answers, site = [["127.0.0.1"], ["10.0.0.1"]], serve({"/": "<p>ok</p>"})
     monkeypatch.setattr(w, "resolve", lambda *_: answers.pop(0))
     assert (client().fetch(f"http://docs.example:{site.server_port}/").content, answers) == ("ok", [["10.0.0.1"]])
@@ -695,7 +706,7 @@ def test_a_provider_endpoint_is_trusted_for_searches_alone(serve):
         using.fetch(site.url + "/search")
 
 
-def test_r5_only_gzip_is_offered_and_another_coding_is_named(serve):
+def test_only_gzip_is_offered_and_another_coding_is_named(serve):
     site = serve(
         {
             "/br": reply(b"\x1b\x03", Content_Encoding="br"),
@@ -707,7 +718,7 @@ def test_r5_only_gzip_is_offered_and_another_coding_is_named(serve):
     assert (site.seen[0].headers["Accept-Encoding"], client().fetch(site.url + "/gz").content) == ("gzip", "one two")
 
 
-def test_r6_a_bomb_is_refused_and_a_redirects_body_is_not_read(serve):
+def test_a_bomb_is_refused_and_a_redirects_body_is_not_read(serve):
     bomb = gzip.compress(bytes(60 * w.MB))
     site = serve(
         {
@@ -725,7 +736,7 @@ def test_r6_a_bomb_is_refused_and_a_redirects_body_is_not_read(serve):
     assert peak < 30 * w.MB
 
 
-def test_r7_odd_locations(serve):
+def test_odd_locations(serve):
     site = serve({"/a": redirect("/caf\xe9"), "/caf%E9": "found", "/b": redirect("http://[bad"), "/c": redirect("/c")})
     assert client().fetch(site.url + "/a").content == "found"
     with fails("http", "malformed"):
@@ -734,7 +745,7 @@ def test_r7_odd_locations(serve):
         client().fetch(site.url + "/c")
 
 
-def test_r8_a_prompt_refresh_is_followed_and_others_are_read(serve):
+def test_a_prompt_refresh_is_followed_and_others_are_read(serve):
     site = serve({
         "/d/": '<META HTTP-EQUIV=Refresh CONTENT="0; URL=v2/">Redirecting',
         "/d/v2/": "<p>Version two</p>",
@@ -746,7 +757,7 @@ def test_r8_a_prompt_refresh_is_followed_and_others_are_read(serve):
     assert all("ferry" in client().fetch(site.url + path).content for path in ("/slow", "/nojs"))
 
 
-def test_r9_the_operators_header_goes_to_its_host_alone(serve):
+def test_the_operators_header_goes_to_its_host_alone(serve):
     other = serve({"/": "other"})
     wiki = serve({"/": redirect(other.url), "/echo": lambda request: f"<p>You sent {request.headers['X-Team-Key']}"})
     using = client(headers=f"127.0.0.1 X-Team-Key: {KEY}", allow_private="127.0.0.1,localhost")
@@ -764,7 +775,7 @@ def test_the_operators_header_needs_tls_unless_http_is_named():
 @pytest.mark.parametrize(
     "opening", [b"HTTP/1.1 200 OK\r\n\r\n", b"HTTP/1.1 200 OK\r\nX-Slow: "], ids=["body", "header"]
 )
-def test_r10_a_drip_ends_at_the_deadline_and_its_socket_is_closed(serve, opening):
+def test_a_drip_ends_at_the_deadline_and_its_socket_is_closed(serve, opening):
     closed = threading.Event()
 
     def drip(request):
@@ -782,7 +793,7 @@ def test_r10_a_drip_ends_at_the_deadline_and_its_socket_is_closed(serve, opening
 def test_the_deadline_covers_the_look_up_and_the_conversion(serve, monkeypatch):
     with fails("timeout"):
         client().fetch(serve({"/": "<p>x" * 900_000}).url, timeout=0.3)
-    monkeypatch.setattr(w, "resolve", lambda *_: time.sleep(PATIENCE))
+    monkeypatch.setattr(w, "resolve", lambda *_: time.sleep(PATIENCE) or ["127.0.0.1"])
     with fails("timeout"):
         client().fetch("http://slow.example/", timeout=0.2)
 
@@ -802,7 +813,7 @@ def test_a_body_cut_short_is_an_error(serve, sent):
         client().fetch(serve({"/": raw(b"HTTP/1.1 200 OK\r\n" + sent)}).url)
 
 
-def test_r21_no_netrc_and_no_cookie_outlives_its_call(serve, tmp_path, monkeypatch):
+def test_no_netrc_and_no_cookie_outlives_its_call(serve, tmp_path, monkeypatch):
     (tmp_path / "netrc").write_text("default login me password dummy")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     site = serve({"/in": redirect("/page", Set_Cookie="s=1"), "/page": "ok", "/v1/tools/search": {"results": []}})
@@ -860,7 +871,7 @@ def saved(blob, path):
     return str(path)
 
 
-def test_r19_the_system_store_and_the_ca_bundle_are_both_trusted(serve, tmp_path, monkeypatch):
+def test_the_system_store_and_the_ca_bundle_are_both_trusted(serve, tmp_path, monkeypatch):
     system, company, stranger = trustme.CA(), trustme.CA(), trustme.CA()
     monkeypatch.setenv("SSL_CERT_FILE", saved(system.cert_pem, tmp_path / "system.pem"))
     routes, bundle = {"/": "ok", "/search": {"results": []}}, saved(company.cert_pem, tmp_path / "company.pem")
@@ -875,7 +886,7 @@ def test_r19_the_system_store_and_the_ca_bundle_are_both_trusted(serve, tmp_path
         client(ca_bundle=tmp_path / "absent.pem").fetch(site.url)
 
 
-def test_r20_an_older_ca_is_accepted(serve, tmp_path):
+def test_an_older_ca_is_accepted(serve, tmp_path):
     (tmp_path / "ca.cnf").write_text(
         "[req]\ndistinguished_name=d\nx509_extensions=x\n[d]\n"
         "[x]\nbasicConstraints=CA:TRUE\nsubjectKeyIdentifier=hash\n"
@@ -901,7 +912,7 @@ def test_a_client_certificate_is_shown_only_to_hosts_that_the_operator_named(ser
     assert len(site.seen) == 3
 
 
-def test_r18_where_only_the_proxy_resolves_names(serve, monkeypatch):
+def test_where_only_the_proxy_resolves_names(serve, monkeypatch):
     proxy = serve({"/": lambda request: f"<p>{request.target}"})
     monkeypatch.setenv("HTTP_PROXY", proxy.url)
     assert w.Client().fetch("http://docs.example/").content == "http://docs.example/"
@@ -989,7 +1000,7 @@ def test_stalled_large_downloads_from_one_site_delay_no_other(serve):
         assert len(using.fetch(serve({"/": "fast\n" * 400_000}).url, timeout=PATIENCE).content) == 2_000_000
         given_up.cancel()
         assert {call.exception().kind for call in stalled} == {"cancelled"}
-    eventually(lambda: not w.BUDGET.held)
+    eventually(lambda: not using.budget.held)
 
 
 # ======================================================================================================================
@@ -1002,7 +1013,7 @@ KATEX = (
     "</semantics></math><span class=katex-html>x2</span></span>"
 )
 MARKDOWN = {
-    # R30: the text is not edited
+    # the text is not edited
     "un<b>believ</b>able 中<b>文</b>字 a<i> b </i>c": "un**believ**able 中**文**字 a *b* c",
     "<b>a</b><strong>b<b>c</b></strong> <b></b>d": "**abc** d",
     f"<a href='/{'a-' * 100}'>x</a>": f"[x](https://h.example/{'a-' * 100})",
@@ -1022,7 +1033,7 @@ MARKDOWN = {
         "<img alt=Map src='data:image/png;base64,AA'> <img src=a.png> <img alt=B src=b>"
     ): "![Map] ![B](https://h.example/d/b)",
     "<a href=/c><h3>Card</h3><p>text</p></a>": "### [Card](https://h.example/c)\n\ntext",
-    # R28: code
+    # code
     (
         "<pre class=language-py><div>a = <a href=x>b</a></div><div></div><div>  ```</div></pre>"
     ): "````py\na = b\n\n  ```\n````",
@@ -1036,7 +1047,7 @@ MARKDOWN = {
     "<pre class=line-numbers><span class=line>42</span></pre>": "```\n42\n```",
     "<pre><span data-line-number=1>42</span>\n<i style=user-select:none>2</i>x</pre>": "```\n42\nx\n```",
     "<div style='white-space: pre'>a\n  b</div><textarea readonly>&lt;c</textarea>": "```\na\n  b\n```\n\n```\n<c\n```",
-    # R29: tables
+    # tables
     (
         "<table><tr><th colspan=2>Size<th>Cost<tr><td>r|w<td>x<br>y<td>9</table>"
     ): "| Size | Size | Cost |\n| --- | --- | --- |\n| r\\|w | x<br>y | 9 |",
@@ -1050,7 +1061,7 @@ MARKDOWN = {
     "<div role=table>" + "<div role=row><span role=cell>a</span><span role=cell>b</span></div>" * 2: (
         "| a | b |\n| --- | --- |\n| a | b |"
     ),
-    # R32: meaning
+    # meaning
     "<del><p>a</p><p>b</p></del><i style='text-decoration: line-through'>$9</i>": "~~a~~\n\n~~b~~\n\n*~~$9~~*",
     "<li><input type=checkbox disabled checked> a<li><input type=checkbox disabled> b": "- [x] a\n- [ ] b",
     "<ol><li>a</li><ol><li>b</ol></ol>Wow!<a href=/x>x</a>": "1. a\n   1. b\n\nWow\\![x](https://h.example/x)",
@@ -1062,7 +1073,7 @@ MARKDOWN = {
     "<ol start=3><li>a<ul><li>b</ul><li value=7><p>c<p>d</ol>": "3. a\n   - b\n7. c\n\n   d",
     "<ol reversed type=a><li>x<li>y</ol>": "b. x\na. y",
     "<blockquote><p>q<p>r</blockquote>s": "> q\n>\n> r\n\ns",
-    # R22-R24, R27, R45: what stays
+    # what stays
     (
         '<main>Loading</main><div hidden id="S:0"><h1>Limits</h1><p>Quota is 40.</p></div>'
     ): "Loading\n\n# Limits\n\nQuota is 40.",
@@ -1087,7 +1098,7 @@ MARKDOWN = {
     (
         "<label for=tab1>A</label><label for=tab2>B</label><p class=tabbed-block>1<p class=tabbed-block>2"
     ): "A\n\n1\n\nB\n\n2",
-    # R31, R33: malformed markup
+    # malformed markup
     "<svg><path d=1><p>Open</p><svg></svg><script src=a /><p>XHTML</p><script>go()</script>": "Open\n\nXHTML",
     "a<![foo bar]>b": "ab",
     "<ol start><li>x": "1. x",
@@ -1180,7 +1191,7 @@ def test_plain_text_has_the_same_structure_without_marks():
 
 @pytest.mark.parametrize("full_page", [False, True])
 @pytest.mark.parametrize("format", ["markdown", "text"])
-def test_r44_what_no_reader_sees_is_left_out(format, full_page):
+def test_what_no_reader_sees_is_left_out(format, full_page):
     styles = ["display:none", "FONT-SIZE: 0px", "visibility:hidden", "opacity:0", "position:absolute;left:-9999px"]
     styles += ["overflow:hidden;height:0", "left:-999px", "display:/**/none !important", "font-size:0;opacity:0"]
     planted = "".join(f"<div style='{style}'><p>CANARY</p></div>" for style in styles)
@@ -1264,7 +1275,7 @@ def test_a_note_in_an_attribute_is_in_the_full_page():
 
 
 @pytest.mark.parametrize("question", ["How?", PROSE * 2])
-def test_r26_a_thread_keeps_every_reply_with_its_author(question):
+def test_a_thread_keeps_every_reply_with_its_author(question):
     replies = [PROSE, "Try the blue one, it has worked for me.", "Use 2.1", PROSE[:90], "Thanks!"]
     posts = "".join(
         f"<div class=comment><div class=author>user{n}</div><p>{text}</p></div>" for n, text in enumerate(replies)
@@ -1348,7 +1359,7 @@ def test_repeated_paragraphs_of_a_running_text_are_all_kept():
     assert w.extract(site_page("<h1>Harbour ferries</h1>" + f"<p>{PROSE}</p>" * 50)).content.count(PROSE.strip()) == 50
 
 
-def test_r25_structured_data_stands_in_for_an_empty_page():
+def test_structured_data_stands_in_for_an_empty_page():
     page = w.extract(
         "<script type=application/ld+json>{bad</script>"
         '<script type=application/ld+json>{"@graph":[{"articleBody":"Ferry runs hourly."}]}</script>'
@@ -1371,7 +1382,7 @@ def test_r25_structured_data_stands_in_for_an_empty_page():
     ],
     ids=range(9),
 )
-def test_r12_shells_and_walls_are_named(html, obstacle):
+def test_shells_and_walls_are_named(html, obstacle):
     page = w.extract(html)
     assert page.obstacle == obstacle and (w.OBSTACLES[obstacle] in page.notes if obstacle else page.content)
 
@@ -1400,7 +1411,7 @@ HOSTILE = [
 
 
 @pytest.mark.parametrize("piece", HOSTILE)
-def test_r13_work_grows_in_step_with_hostile_markup(piece):
+def test_work_grows_in_step_with_hostile_markup(piece):
     """Counted in calls, which do not depend on the machine's load; a pattern that ran away would hang instead."""
 
     def calls(repeats):
@@ -1533,7 +1544,7 @@ def test_real_manuals_keep_their_text_and_lose_their_clutter(manual):
         ("text/html", "", "Паром отходит каждый час, а билеты можно купить на борту у команды судна.", "koi8-r"),
     ],
 )
-def test_r1_r2_the_declared_charset_has_its_web_meaning(serve, label, head, text, codec):
+def test_the_declared_charset_has_its_web_meaning(serve, label, head, text, codec):
     assert (
         client().fetch(serve({"/": reply(f"{head}<p>{text}</p>".encode(codec), Content_Type=label)}).url).content
         == text
@@ -1586,7 +1597,7 @@ def pdf(*texts):
     return buffer.getvalue()
 
 
-def test_r34_content_is_judged_by_its_bytes(serve, monkeypatch):
+def test_content_is_judged_by_its_bytes(serve, monkeypatch):
     site = serve({
         "/pdf": reply(pdf("Tide tables", "Fares"), Content_Type="application/octet-stream"),
         "/damaged": reply(b"%PDF-1.4 nothing", Content_Type="application/pdf"),
@@ -1620,7 +1631,7 @@ def test_images_are_known_by_signature_and_measured(serve, media, data):
     assert (page.media_type, page.image) == (media, data) and "3 by 2" in page.notes[0]
 
 
-def test_r35_only_a_safe_image_becomes_an_image_block(serve, start):
+def test_only_a_safe_image_becomes_an_image_block(serve, start):
     bodies = {"/ok": png(2, 2), "/wide": png(9000, 1), "/html": b"<html><p>no", "/svg": b"<svg></svg>"}
     site, server = serve({path: reply(body, Content_Type="image/png") for path, body in bodies.items()}), Stdio(start)
     blocks = {path: server.ask(call("web_fetch", url=site.url + path))["result"]["content"][1:] for path in bodies}
@@ -2091,7 +2102,7 @@ MANUAL = "<h1>Manual</h1>" + "".join(
 )
 
 
-def test_r36_parts_name_the_next_call_and_join_to_one_version(serve):
+def test_parts_name_the_next_call_and_join_to_one_version(serve):
     site = serve(
         {"/": lambda _: reply("".join(f"line {n} v{len(site.seen)}\n" for n in range(3000)), Content_Type="text/plain")}
     )
@@ -2167,7 +2178,7 @@ def test_definitions_in_the_python_manual_are_found():
     assert sum(hits) >= 0.9 * len(hits)
 
 
-def test_r37_results_fit_the_budget_and_cjk_counts_double(serve):
+def test_results_fit_the_budget_and_cjk_counts_double(serve):
     site = serve({"/": "<p>" + "渡轮每小时开出一班。" * 20_000, "/en": MANUAL})
     result = tool("web_fetch", url=site.url, max_length=10**6)
     assert result.startswith("Characters 0-") and 9000 < len(result) < 11_500
@@ -2459,7 +2470,7 @@ FAULTS = {(name, fault): row for name in FAKES for fault, row in COMMON_FAULTS.i
 
 
 @pytest.mark.parametrize(("name", "fault"), FAULTS)
-def test_r38_each_fault_is_a_failure_that_fails_over_and_leaks_no_key(provide, monkeypatch, capfd, name, fault):
+def test_each_fault_is_a_failure_that_fails_over_and_leaks_no_key(provide, monkeypatch, logged, name, fault):
     monkeypatch.setattr(w, "RETRY_DELAYS", ())
     route, kind = FAULTS[name, fault]
     site, settings = provide(name, route)
@@ -2472,8 +2483,7 @@ def test_r38_each_fault_is_a_failure_that_fails_over_and_leaks_no_key(provide, m
     is_fault_of_query = caught.value.status in (400, 422) and kind != "auth"
     calls = 4 if (name, fault) == ("exa", "arguments") else 2 + is_fault_of_query  # Exa's default tool is tried too
     assert len(site.seen) == calls, "the failing provider rests, and no redirect is followed"
-    w.log.flush()
-    assert KEY not in str(caught.value) + first + capfd.readouterr().err
+    assert KEY not in str(caught.value) + first + "".join(logged)
 
 
 @pytest.mark.parametrize(
@@ -2493,7 +2503,7 @@ def test_r38_each_fault_is_a_failure_that_fails_over_and_leaks_no_key(provide, m
         ("tavily", reply({"error": {"message": "cap", "retry_after_seconds": 800}}, 429), 800),
     ],
 )
-def test_r39_a_throttled_provider_rests_for_the_time_it_names(provide, name, answer, wait):
+def test_a_throttled_provider_rests_for_the_time_it_names(provide, name, answer, wait):
     site, settings = provide(name, answer)
     using = client(**settings)
     for query in ("x", "y"):
@@ -2503,7 +2513,7 @@ def test_r39_a_throttled_provider_rests_for_the_time_it_names(provide, name, ans
     assert len(site.seen) == 1 and KEY in str(site.seen[0].headers)
 
 
-def test_r3_r4_unicode_arrives_whole_and_well_formed(provide):
+def test_unicode_arrives_whole_and_well_formed(provide):
     assert client(**provide("exa", hits=[("入门 café", HITS[0][1], "a\u2028b\x85")])[1]).search("入门")[0][:3:2] == (
         "入门 café",
         "a\u2028b",
@@ -2588,7 +2598,7 @@ def test_deepseeks_escapes_are_undone_outside_code(provide):
     assert page_text(tool("deepseek_fetch", using, url="https://a.example/")) == "a-b `\\.` `c!\n```\n\\\\srv\n```"
 
 
-def test_r37_ten_huge_hits_share_the_budget(provide):
+def test_ten_huge_hits_share_the_budget(provide):
     result = tool(
         "web_search",
         client(**provide("exa", hits=[(f"T{n}", f"https://a.example/{n}", "word " * 10_000) for n in range(10)])[1]),
@@ -2898,13 +2908,15 @@ def test_a_crawl_stays_in_its_folder_obeys_robots_and_reads_sitemaps(serve, tmp_
     assert [using.fetch(site.url + path).content for path in spellings] == ["start"] * 3
     assert using.fetch(site.url + "/docs", fresh=True).content == "newer"
     assert page_text(tool("web_fetch", using, url=site.url + "/docs", start_index=2)) == "wer"
-    assert "--max-pages" in index(client(index=tmp_path / "j.db", max_pages=1), site.url + "/docs/")
+    with fails("unreadable", "--max-pages"):
+        index(client(index=tmp_path / "j.db", max_pages=1), site.url + "/docs/")
+    assert client(index=tmp_path / "j.db").search("newer")
 
 
 def test_a_site_that_is_down_in_part_or_whole_loses_nothing(serve, tmp_path):
     site, using = crawlable(serve), client(index=tmp_path / "i.db")
     index(using, site.url + "/docs/")
-    site.routes |= {"/docs/a.html": reply("", 503), "/docs/lone": reply("", 404)}
+    site.routes |= {"/docs/a.html": reply("", 503), "/docs/lone": reply("", 404), "/docs/gone.html": "<p>new"}
     index(using, site.url + "/docs/")
     site.stop()
     with fails("unreadable", "as it was"):
@@ -2983,17 +2995,19 @@ def test_a_crawl_waits_when_asked_and_stores_each_text_once(serve, tmp_path, mon
         }
     )
     using = client(index=tmp_path / "i.db")
-    assert index(using, site.url + "/docs") == f"{site.url}/docs: stored 3 pages, skipped 0."
+    assert "stored 3 pages" in index(using, site.url + "/docs") and len(site.seen) < 20
     assert sorted(names(using.search("common"))) == ["busy", "loop"]
 
 
 def test_a_crawl_gives_up_on_a_site_that_stops_answering(serve, tmp_path):
     site = serve({"/": "".join(f"<a href={n}.html>{n}</a> " for n in range(99)), "/robots.txt": "", "*": raw(b"")})
-    report = index(client(index=tmp_path / "i.db"), site.url)
-    assert "stopped answering" in report and len(site.seen) < 2 * w.MAX_SILENCES
+    with fails("unreadable", "stopped answering"):
+        index(client(index=tmp_path / "i.db"), site.url)
+    assert len(site.seen) < 2 * w.MAX_SILENCES
 
 
-def test_an_update_leaves_readers_alone_and_a_killed_one_changes_nothing(indexed, folder, serve, start):
+def test_an_update_leaves_readers_alone_and_a_killed_one_changes_nothing(indexed, folder, serve, start, monkeypatch):
+    monkeypatch.setattr(w, "BUSY_SECONDS", 0.1)
     stall, path = Stall(), Path(indexed.config.index[0])
     before, site = path.read_bytes(), serve({"/": "<a href=b>b</a>", "/b": stall})
     run = start([sys.executable, PRODUCT, "index", site.url, "--index", path, "--allow-private", "127.0.0.1"])
@@ -3127,10 +3141,10 @@ def test_text_after_a_list_of_terms_stands_under_none_of_them():
     assert w.passages(page, "smallint")[0].section == "Types"
 
 
-def test_a_crawl_leaves_other_sources_pages_and_takes_a_sitemaps_word_for_a_page(serve, tmp_path):
+def test_a_crawl_leaves_other_sources_pages_and_takes_a_bare_verb_for_a_page(serve, tmp_path):
     site = serve(
         {
-            "/": "<a href=api/x>start</a> <a href=set/delete>a</a> <a href=a/remove>b</a>",
+            "/": "<a href=api/x>start</a> <a href=set/delete>a</a> <a href=7/remove>b</a>",
             "/api/": "<a href=x>api</a>",
             "/api/x": "common",
             "/set/delete": "common method",
@@ -3141,7 +3155,7 @@ def test_a_crawl_leaves_other_sources_pages_and_takes_a_sitemaps_word_for_a_page
     w.Index(tmp_path / "i.db").add_page(site.url + "/note", "Note", "common note")
     index(using, site.url + "/api/"), index(using, site.url, exclude="x")
     assert sorted(names(using.search("common"))) == ["delete", "note", "x"]
-    assert "/a/remove" not in {request.path for request in site.seen}
+    assert "/7/remove" not in {request.path for request in site.seen}
 
 
 @pytest.mark.skipif(os.name == "nt", reason="links")
@@ -3185,7 +3199,7 @@ def test_a_crawl_follows_no_action_and_heeds_marks_and_canonicals(serve, tmp_pat
         "/misled": "<title>Other</title><link rel=canonical href=/><p>own common",
     })  # fmt: skip
     using = client(index=tmp_path / "i.db", headers="127.0.0.1 Cookie: a=1")
-    index(using, site.url)
+    index(using, site.url, include="*")
     assert {request.target for request in site.seen} == {
         *site.routes,
         "/robots.txt",
@@ -3195,27 +3209,207 @@ def test_a_crawl_follows_no_action_and_heeds_marks_and_canonicals(serve, tmp_pat
     assert sorted(names(using.search("common"))) == ["", "misled", "p?action=view", "sql-delete.html"]
 
 
-ALWAYS_ACTIONS = """/deleteItem.php?id=5 /item_delete.php?id=5 /delete-comment/5 /Tasks/DeleteTask/5 /?delete_id=5
+ACTION_PATHS = """/deleteItem.php?id=5 /item_delete.php?id=5 /delete-comment/5 /Tasks/DeleteTask/5 /?delete_id=5
 /?func=delete&id=5 /?page=delete&id=5 /?r=post/delete&id=5 /index.php/delete/5 /item/delete.html?id=5 /5/revert/
-/Home/edit /pages/editpage.action?pageId=3 /?do=export_raw /?action=view_history /?a=history /?add-to-cart=7
-/?csrf_token=1 /?rev=3 /logout.php /cerrar-sesion /uitloggen /deconnexion /index.php/Special:UserLogout
-/index.php/admin/delete/foo /?action=削除 /?action=read_all /page/Home/revert /item/2024/delete/ /?action=logout"""
-ACTIONS_WITH_A_LOGIN = """/todo/complete/5 /inbox/mark-all-read /logout.html /mail/archive/7 /Home/watch /cli/restore
-/?route=account/logout /logout;jsessionid=AB12 /logout_all /saml2_logout /sign-off"""
-NEVER_ACTIONS = """/sql-delete.html /questions/5/how-to-delete-a-file /wiki/Delete /index.php/Delete
-/hr/timesheet-sign-off /?action=article&id=7 /?task=article.view /?action=showEntry /?op=detail
+/issues/5/edit /pages/editpage.action?pageId=3 /?do=export_raw /?action=view_history /?csrf_token=1 /logout.php
+/cerrar-sesion /uitloggen /deconnexion /index.php/Special:UserLogout /?action=削除 /?action=read_all /?action=logout
+/logout.html /?route=account/logout /logout;jsessionid=AB12 /logout_all /saml2_logout /sign-off /?logout=1"""
+PAGE_PATHS = """/sql-delete.html /questions/5/how-to-delete-a-file /wiki/Delete /index.php/Delete /runbooks/rollback/
+/hr/timesheet-sign-off /?action=article&id=7 /?task=article.view /?action=showEntry /?op=detail /cli/restore
 /?q=history /?id=5&archive=0 /?pageToken=a1 /about/history /news/archive/2023 /?id=howto:delete_user /?do=sitemap
-/help/how-to-log-out /2023/05/remove-rust /?title=Delete_a_user"""
+/help/how-to-log-out /2023/05/remove-rust /?title=Delete_a_user /Blog%20outline.txt /Catalog%20offers.txt"""
+
+
+def test_which_urls_are_actions():
+    assert [path for path in ACTION_PATHS.split() if not w.is_action("http://a" + path)] == []
+    assert [path for path in PAGE_PATHS.split() if w.is_action("http://a" + path)] == []
+
+
+LOGIN = "127.0.0.1 Cookie: session=0123456789abcdef"
+
+
+def links_to(*targets):
+    return " ".join(f"<a href='{target}'>link</a>" for target in targets)
+
+
+def targets(site):
+    return {seen.target for seen in site.seen} - {"/robots.txt", "/sitemap.xml"}
+
+
+def test_with_a_login_only_what_is_named_is_requested(serve, tmp_path):
+    others = ["/job/5/stop", "/job/6/stop?back=/wiki/a", "/wiki/../job/7/stop", "/wiki/%2e%2e/job/8/stop"]
+    site = serve({
+        "/": "<p>start" + links_to("/wiki/a", "/wiki/hop", "/wiki/5/delete", *others),
+        "/wiki/hop": redirect("/job/9/stop"),
+        "/sitemap.xml": reply("", 404),
+        "*": lambda seen: f"<p>common {seen.path}",
+    })  # fmt: skip
+    using = client(index=tmp_path / "i.db", headers=LOGIN)
+    with fails("unreadable", "--include 'wiki/*'") as caught:
+        index(using, site.url)
+    assert "can only read" in str(caught.value) and targets(site) == {"/"}
+    site.routes["/sitemap.xml"] = f"<urlset><loc>{site.url}/listed</loc></urlset>"
+    index(using, site.url)
+    assert targets(site) == {"/", "/listed"}
+    index(using, site.url, include=["wiki/*", "listed"])
+    assert targets(site) == {"/", "/listed", "/wiki/a", "/wiki/hop"}
+    assert sorted(names(using.search("common"))) == ["a", "listed"]
+
+
+def test_a_fetch_never_acts_and_needs_no_login_for_a_public_command(serve):
+    site = serve({"/hop": redirect("/?do=logout"), "*": "ok"})
+    for using, path in [
+        *((client(headers=LOGIN), path) for path in ("/?do=revert&rev=1", "/?do=admin", "/a?sectok=1", "/hop")),
+        (client(), "/item/5/delete"),
+    ]:
+        with fails("refused", "only reads"):
+            using.fetch(site.url + path)
+    assert targets(site) == {"/hop"} and client().fetch(site.url + "/?action=raw&token=1").content == "ok"
+
+
+SECRET = "2cdbb3d1d04806cd0f61"
+WITH_KEYS = f"""<meta content='{SECRET}' name=csrf-token><link href='/feed?x=1&amp;key={SECRET}'>
+<script>tokens.set({{"csrfToken":"{SECRET}+\\\\"}}); config = {{ csrfToken: '{SECRET}' }}</script>
+<body hx-headers='{{"x-csrf-token": "{SECRET}"}}' data-api-key="{SECRET}"><input value={SECRET} type=hidden name=x>
+<p>Use <code>api_key = "abcd1234efgh5678"</code> or ?token=YOUR_TOKEN_HERE for <a href='/t?key=HARBOUR-1234'>it</a>.
+<a rel=nofollow href='/1.atom?key={SECRET}'>Atom</a>"""
+
+
+def test_a_page_read_with_a_login_loses_its_keys_and_nothing_else(serve, tmp_path):
+    site = serve({"/": WITH_KEYS, "/api": {"user": {"csrf_token": SECRET}}, "*": reply("", 404)})
+    index(client(index=tmp_path / "i.db", headers=LOGIN), site.url, include="*")
+    for using, format in itertools.product((client(headers=LOGIN), client(index=tmp_path / "i.db")), w.FORMATS):
+        text = using.fetch(site.url, format, full_page=True).content
+        assert SECRET not in text and "abcd1234efgh5678" in text and "YOUR_TOKEN_HERE" in text
+        assert "HARBOUR-1234" in text or format == "text"
+    assert SECRET not in client(headers=LOGIN).fetch(site.url + "/api").content
+    assert SECRET in client().fetch(site.url).content
+
+
+def test_views_and_endless_addresses_do_not_use_up_a_crawl(serve, tmp_path):
+    def tickets(seen):
+        start = int(seen.query.get("cursor", 0))
+        sorts = (f"?{seen.query.get('sort', '')}{name}=1&sort={name}" for name in "abc")
+        rows = links_to(*(f"/ticket/{n}" for n in range(start, min(start + 2, 16))), f"?cursor={start + 2}", *sorts)
+        return f"<title>Tickets</title><p>These are the open tickets.<p>{rows}"
+
+    def chart(seen):
+        month = int(seen.query.get("month", 0))
+        return f"<title>Chart</title><p>Work that is planned for month {month}. " + links_to(f"?month={month + 1}")
+
+    def rules(seen):
+        return f"<title>Rules</title><p>{PROSE} {'obsolete' if seen.path[6:] else 'current'} " + links_to("/rules/1")
+
+    routes = {"/": links_to("/chart", "/tickets", "/rules"), "/tickets": tickets, "/chart": chart}
+    routes |= {f"/ticket/{n}": f"<title>Jam</title><p>common {'x' * (n + 1)}" for n in range(16)}
+    site, report, stored = crawled(serve, tmp_path, routes | {"/rules": rules, "/rules/1": rules})
+    assert len(stored) == 16 and "stored 20 pages" in report and len(site.seen) < 60
+    assert client(index=tmp_path / "i.db").search("obsolete") == []
+
+
+def test_an_endless_calendar_keeps_no_new_page_out(serve, tmp_path):
+    def month(seen):
+        return f"<h1>Month {seen.query['m']}</h1>" + links_to(f"?m={int(seen.query['m']) + 1}")
+
+    site = serve({"/": "<p>start" + links_to("/c?m=1"), "/c": month, "/new": "<p>okapi"})
+    using = client(index=tmp_path / "i.db", max_pages=20)
+    for _ in range(2):
+        with fails("unreadable", "--max-pages"):
+            index(using, site.url)
+        site.routes["/"] += links_to("/new")
+    assert names(using.search("okapi")) == ["new"]
+
+
+SHELL = "<div id=root></div><script src=a.js></script>"
+MAP = "<?xml version='1.0'?><urlset><url><loc>SITE/d/e/p</loc></url></urlset>"
 
 
 @pytest.mark.parametrize(
-    ("paths", "without_login", "with_login"),
-    [(ALWAYS_ACTIONS, True, True), (ACTIONS_WITH_A_LOGIN, False, True), (NEVER_ACTIONS, False, False)],
-    ids=["always", "login", "never"],
+    ("source", "routes"),
+    [
+        ("/d/", {"/d/": SHELL, "/d/sitemap.xml": MAP}),
+        ("/d/map.xml", {"/d/map.xml": MAP}),
+        ("/d/", {"/d/": "<p>start" + links_to("e/p;jsessionid=9F2CA7D41E0B6C3358F0", "http://a.example]/")}),
+        ("/d/", {"/d/": "<p>start" + links_to("e/p?PHPSESSID=9F2CA7D41E0B6C3358F0")}),
+        ("/D/", {"/D/": "<link rel=canonical href='https://a.example：1/'><p>start" + links_to("/d\\e\\p")}),
+        ("/d/a.md", {"/d/a.md": reply('[a](e/p "Title")', Content_Type="text/markdown")}),
+        ("/d/a.md", {"/d/a.md": reply("See [a].\n\n[a]: <e/p>", Content_Type="text/markdown")}),
+        ("/d/", {"/d/": reply("", Refresh="0; url=e/p")}),
+    ],
 )
-def test_which_urls_are_actions(paths, without_login, with_login):
-    verdicts = {path: [w.is_action("http://a" + path, login) for login in (False, True)] for path in paths.split()}
-    assert verdicts == dict.fromkeys(verdicts, [without_login, with_login])
+def test_a_page_is_reached_by_every_kind_of_link(serve, tmp_path, source, routes):
+    site = serve({"/d/e/p": "<script></script><noscript>This needs JavaScript.</noscript><p>The okapi is in the barn."})
+    site.routes |= {path: body.replace("SITE", site.url) if body is MAP else body for path, body in routes.items()}
+    index(using := client(index=tmp_path / "i.db"), site.url + source)
+    assert [hit.url for hit in using.search("okapi")] == [site.url + "/d/e/p"]
+
+
+def test_an_update_with_an_expired_login_fails_and_removes_nothing(serve, tmp_path):
+    site = serve({"/": "<p>start" + links_to(*"abcde"), **{f"/{name}": f"<p>common {name}" for name in "abcde"}})
+    index(using := client(index=tmp_path / "i.db", headers=LOGIN), site.url, include="*")
+    site.routes |= dict.fromkeys(site.routes, "<p>Log in<input type=password>") | {"/e": reply("", 403)}
+    with fails("unreadable", "login page"):
+        index(using)
+    assert len(using.search("common")) == 5
+
+
+WRITER = """import sys, web_search_mcp as w
+for n in range(15):
+    w.Index(sys.argv[1]).add_page(f"https://a.example/{sys.argv[2]}/{n}", "T", "text")"""
+
+
+def test_index_writers_in_threads_and_processes_lose_nothing(start, tmp_path, monkeypatch):
+    path = filled(tmp_path, {"docs/a.md": "text"}) / "docs" / "i.db"
+    patient = WRITER.replace("\n", "; w.BUSY_SECONDS = 60\n", 1)
+    monkeypatch.setattr(w, "BUSY_SECONDS", 60)
+    processes = [start([sys.executable, "-c", patient, path, name], cwd=PRODUCT.parent) for name in "ab"]
+    with ThreadPoolExecutor(3) as pool:
+        updates = [pool.submit(w.Index(path).add, path.parent) for _ in range(5)]
+        updates += [pool.submit(w.Index(path).add_page, f"https://b.example/{n}", "T", "text") for n in range(30)]
+    assert [update.exception() for update in updates] == [None] * 35
+    assert [process.wait(90) for process in processes] == [0, 0]
+    assert sorted(source.pages for source in w.Index(path).sources()) == [1, 60]
+    assert sorted(entry.name for entry in path.parent.iterdir()) == ["a.md", "i.db"]
+
+
+def test_another_command_discards_an_interrupted_index_draft(serve, tmp_path):
+    def interrupt(message):
+        if message.endswith("/stop"):
+            raise KeyboardInterrupt
+
+    site = serve({"/": "<p>start" + links_to("slow"), "/slow": lambda _: time.sleep(0.3) or "<p>salary"})
+    using = library(tmp_path, {"a.md": "leave"})
+    with pytest.raises(KeyboardInterrupt):
+        w.Index(tmp_path / "i.db", using.config, interrupt).add(site.url, site.url + "/stop")
+    assert (tmp_path / "i.db.partial").exists()
+    index(using, tmp_path / "docs")
+    assert using.search("salary") == [] and len(w.Index(tmp_path / "i.db").sources()) == 1
+
+
+def test_a_bug_or_a_huge_text_costs_only_its_file(tmp_path, monkeypatch, logged):
+    files = {f"{n}.md": f"common {n}" for n in range(9)} | {"a.html": "<p>common", "b.pdf": pdf("common")}
+    with monkeypatch.context() as patch:
+        patch.setattr(w, "MAX_TEXT", 100)
+        patch.setattr(w, "main_content", lambda *_: 1 / 0)
+        using = client(index=tmp_path / "i.db")
+        report = index(using, filled(tmp_path / "docs", files | {"c.log": "common " * 99}))
+    assert "A bug in" in report and "damaged" not in report and "over the limit" in report
+    assert "ZeroDivisionError" in logged.pop()
+    index(using)
+    assert len(using.search("common", 20)) == 11
+
+
+def test_a_file_replaced_with_the_same_size_and_time_is_read_again(tmp_path):
+    for port in ("8443", "9443"):
+        os.utime(filled(tmp_path, {"new": f"port {port}", "docs/b.md": "other"}) / "new", (1, 1))
+        os.replace(tmp_path / "new", tmp_path / "docs" / "a.md")
+        assert library(tmp_path, {}).search("port")[0].snippet == f"port {port}"
+
+
+def test_an_unusable_index_blocks_no_other_and_no_live_fetch(serve, indexed, tmp_path):
+    using = client(index=[filled(tmp_path, {"bad.db": ""}) / "bad.db", *indexed.config.index])
+    assert "token" in using.fetch(using.search("vpn")[0].url).content
+    assert "bad.db" in using.fetch(serve({"/": "ok"}).url).notes[0]
 
 
 def crawled(serve, tmp_path, routes, runs=1):
@@ -3330,6 +3524,7 @@ def test_options_and_pages_that_could_lose_something_are_refused(tmp_path):
 
 def test_files_of_secrets_and_bins_are_skipped_and_a_file_that_gets_a_password_is_removed(tmp_path):
     unwanted = "credentials.csv|ann_accessKeys.csv|secrets.prod.yaml|db-secrets.yml|passwords.txt|Recycle Bin/a.md"
+    unwanted += "|Passwords 2024.md|Passwords/servers.txt"
     wanted = ["BudgetPlan2024.txt", "password-policy.txt", "secrets.md"]
     using = library(tmp_path, {name: f"common {n}" for n, name in enumerate([*unwanted.split("|"), *wanted])})
     assert sorted(names(using.search("common"))) == wanted and names(using.search("budget plan")) == wanted[:1]
@@ -3369,7 +3564,8 @@ def test_sitemaps_of_every_kind_are_read_and_a_cap_is_reported(serve, tmp_path, 
     site.routes["/"] = lambda request: "<feed><link href='e'/></feed>" if request.query else "<p>start"
     assert "stored 6 pages" in index(client(index=tmp_path / "i.db"), site.url)
     monkeypatch.setattr(w, "MAX_SITEMAPS", 1)
-    assert "limit of 1 sitemaps" in index(client(index=tmp_path / "j.db"), site.url)
+    with fails("unreadable", "limit of 1 sitemaps"):
+        index(client(index=tmp_path / "j.db"), site.url)
 
 
 def test_a_withdrawn_page_leaves_no_trace_and_an_unchanged_one_is_not_sent_again(serve, tmp_path):
@@ -3407,11 +3603,11 @@ def test_a_half_mounted_folder_changes_nothing_until_the_removals_are_accepted(t
 
 
 @pytest.mark.skipif(os.name == "nt", reason="modes")
-@pytest.mark.parametrize(("closed", "mode"), [("a.md", 0o600), ("a.md", 0o640), ("sub", 0o700)])
+@pytest.mark.parametrize(("closed", "mode"), [("a.md", 0o600), ("a.md", 0o640), ("sub", 0o700), ("idle", 0o744)])
 def test_the_index_is_never_readable_by_more_people_than_its_files(tmp_path, closed, mode):
-    using = library(tmp_path, {"a.md": "one", "sub/b.md": "two"})
+    using = library(tmp_path, {"a.md": "one", "sub/b.md": "two", "idle/c.png": "x"})
     assert (tmp_path / "i.db").stat().st_mode & 0o777 == 0o644
-    (tmp_path / "docs" / closed).chmod(mode)
+    (tmp_path / "docs" / closed).chmod(mode)  # nothing of the idle folder is stored, so its mode does not count
     index(using)
     assert (tmp_path / "i.db").stat().st_mode & 0o777 == mode & 0o666
 
@@ -3640,7 +3836,7 @@ def test_a_callers_own_function_is_a_provider():
 # ======================================================================================================================
 
 
-def test_r41_the_tool_list_is_small_and_portable(start):
+def test_the_tool_list_is_small_and_portable(start):
     assert len(command("--stdio", stdin=json.dumps(message("tools/list")).encode()).out) < 3500
     listed = Stdio(start, DEEPSEEK_API_KEY=KEY, PARALLEL_API_KEY=KEY).ask(message("tools/list"))["result"]["tools"]
     schemas = [schema for row in listed for schema in row["inputSchema"]["properties"].values()]
@@ -3648,7 +3844,7 @@ def test_r41_the_tool_list_is_small_and_portable(start):
     assert set().union(*schemas) <= {"type", "description", "enum", "items", "minimum", "maximum"}
 
 
-def test_r41_arguments_are_taken_as_models_send_them():
+def test_arguments_are_taken_as_models_send_them():
     read = w.TOOLS["web_search"].read
     sent = {
         "query": 404,
@@ -3678,7 +3874,7 @@ def test_r41_arguments_are_taken_as_models_send_them():
             read(wrong)
 
 
-def test_r42_r43_a_conversation_in_both_eras(mcp, serve):
+def test_a_conversation_in_both_eras(mcp, serve):
     fetching = call("web_fetch", 0, url=serve({"/": "<p>marker-71"}).url)
     assert mcp.ask(modern(message("server/discover")))["result"]["supportedVersions"][0] == w.MODERN
     assert mcp.ask(b"{bad") == {
@@ -3739,7 +3935,7 @@ def test_a_batch_is_answered_as_one(mcp, serve):
     assert [answer["id"] for answer in mcp.ask(batch)] == [1, 2]
 
 
-def test_r11_on_stdio_a_slow_call_blocks_nothing_and_can_be_cancelled(serve, start):
+def test_on_stdio_a_slow_call_blocks_nothing_and_can_be_cancelled(serve, start):
     stall, server = Stall(), Stdio(start)
     site = serve({"/slow": stall, "/": "ok"})
     server.send(call("web_fetch", "slow", url=site.url + "/slow"))
@@ -3751,7 +3947,7 @@ def test_r11_on_stdio_a_slow_call_blocks_nothing_and_can_be_cancelled(serve, sta
     assert server.process.wait(PATIENCE) == 0 and server.lines.empty()
 
 
-def test_r11_over_http_each_era_cancels_in_its_own_way(serve, start):
+def test_over_http_each_era_cancels_in_its_own_way(serve, start):
     stalls, server = {"/old": Stall(), "/new": Stall()}, Http(start)
     site, session = serve(stalls), server.post(message("initialize")).headers["Mcp-Session-Id"]
     with ThreadPoolExecutor() as pool:
@@ -3789,7 +3985,7 @@ def test_progress_streams_when_asked_for(mcp, serve):
 
 
 @pytest.mark.parametrize("code_page", ["cp932", "cp1252"])
-def test_r40_stdio_is_utf8_whatever_the_code_page(provide, code_page):
+def test_stdio_is_utf8_whatever_the_code_page(provide, code_page):
     site, _ = provide("searxng", hits=[("naïve ★ 検索", HITS[0][1], "")])
     line = (
         b"\xef\xbb\xbf"
@@ -3902,7 +4098,11 @@ def test_sigterm_finishes_the_calls_in_flight_and_exits_0(mcp, serve):
         pending = pool.submit(mcp.ask, call("web_fetch", url=site.url))
         eventually(lambda: site.seen)
         mcp.process.send_signal(signal.SIGTERM)
-        eventually(lambda: isinstance(mcp, Stdio) or not listening(mcp.port))
+        eventually(lambda: time.sleep(0.3) or isinstance(mcp, Stdio) or not listening(mcp.port))
+        if isinstance(mcp, Stdio):
+            mcp.send(call("web_fetch", 2, url=site.url + "/late"))
+            assert "shutting down" in text_of(pending.result())
+            pending = pool.submit(mcp.receive)
         release.set()
         assert (page_text(text_of(pending.result())), mcp.process.wait(PATIENCE)) == ("late", 0)
 
@@ -4254,7 +4454,8 @@ def test_a_real_wiki_is_only_read_and_each_current_page_is_stored_once(request, 
         log_in(session)
     cookies = "; ".join(f"{cookie.name}={cookie.value}" for cookie in session.cookies)
     before, flags = state(session), ["--index", tmp_path / "i.db", "--allow-private", "127.0.0.1"]
-    done = command("index", url, *flags, WEB_SEARCH_HEADERS=cookies and f"127.0.0.1 Cookie: {cookies}")
+    named = ["--include", "doku.php?id=*,index.php/*", "--exclude", "*:*"] if logged_in else []
+    done = command("index", url, *flags, *named, WEB_SEARCH_HEADERS=cookies and f"127.0.0.1 Cookie: {cookies}")
     assert done.code == 0 and "stored 3 pages" in done.out and state(session) == before, done.out + done.err
     server = Stdio(start, *flags)
     assert text_of(server.ask(call("web_search", query="obsolete"))).startswith("Nothing matched")

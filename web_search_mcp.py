@@ -35,7 +35,7 @@ What it writes: stdout, and one audit line per call on stderr. Only `index` and 
 What it runs: no subprocess, no eval, no page scripts, no macros.
 Imported only when needed: argparse, base64, charset_normalizer, copy, email, hashlib, hmac, html2text, http,
   ipaddress, logging, pathlib, pypdf, requests, signal, socket, socketserver, sqlite3, ssl, urllib3, xml, zipfile.
-  Importing this file starts nothing.
+  Also fcntl and traceback. Importing this file starts nothing.
 
 Each section opens with its model, and uses only names defined above it:
    1 Limits and types     7 Spelling out       13 Readers (file types go here)    19 Client
@@ -110,7 +110,7 @@ __all__ = [
     "passages",
     "search",
 ]
-__version__ = "2.0.0"
+__version__ = "3.0.0"
 
 # ======================================================================================================================
 # 1. Limits and types
@@ -131,6 +131,7 @@ CACHE_SECONDS = 300  # long enough to read a page in parts, short enough for new
 CACHE_BYTES = 48 * MB
 MAX_DOWNLOAD = 20 * MB  # after decompression
 MAX_FILE = 200 * MB  # a local file, and what one Office file may unpack to
+MAX_TEXT = 25_000_000  # characters of one page in an index
 MAX_REDIRECTS = 10
 MAX_URL = 8192
 MAX_QUERY = 4000  # below the longest that any provider takes
@@ -167,21 +168,22 @@ class WebSearchError(Exception):
     """Every failure. The message names the cause and the remedy; `kind` is for programs.
 
     The caller can mend: invalid, setup, refused, auth, quota. The way there: dns, proxy, tls, network, timeout.
-    The other side: http, rate_limit, provider, too_large, unreadable. This side: cancelled, busy.
+    The other side: http, rate_limit, provider, too_large, unreadable. This side: cancelled, busy, internal.
     """
 
-    def __init__(self, kind: str, message: str, status: int = 0, retry_after: float = 0) -> None:
+    def __init__(self, kind: str, message: str, status: int = 0, retry_after: float = 0, is_withdrawn: bool = False):
         super().__init__(kind, message)
         self.kind = kind
         self.message = message
         self.status = status  # the HTTP status, or the JSON-RPC code, behind it
         self.retry_after = retry_after
+        self.is_withdrawn = is_withdrawn  # the page is gone or closed to us, so an index must drop its copy
 
     def __str__(self) -> str:
         return self.message
 
     def saying(self, message: str) -> WebSearchError:
-        return WebSearchError(self.kind, message, self.status, self.retry_after)
+        return WebSearchError(self.kind, message, self.status, self.retry_after, self.is_withdrawn)
 
 
 class SearchResult(NamedTuple):
@@ -256,6 +258,7 @@ class Response(NamedTuple):
     headers: Mapping[str, str]  # names in lower case
     body: bytes
     detoured: bool = False  # a temporary redirect led here
+    has_login: bool = False  # the operator's login went with the request
 
 
 def imported(package: str) -> Any:
@@ -305,6 +308,16 @@ def one_line(text: str, limit: int = 300) -> str:
 def foreign(text: str, limit: int = 200) -> str:
     """Words that a site or a provider chose, marked as such, for use inside a message of ours."""
     return f"<page_text>{one_line(ANGLE_BRACKET.sub(' ', text), limit)}</page_text>"
+
+
+@contextmanager
+def damaged_by(*errors: type[Exception]) -> Iterator[None]:
+    """For a step that raises these errors only when a file's data is bad."""
+    try:
+        yield
+    except errors as error:
+        cause = foreign(f"{type(error).__name__}: {error}", 100)
+        raise WebSearchError("unreadable", f"It is damaged, and cannot be read ({cause}). Get another copy.") from None
 
 
 def cjk_count(text: str) -> int:
@@ -376,8 +389,8 @@ def parse_json(text: str | bytes) -> Any:
 # 2. Deadlines, memory and jobs
 # ======================================================================================================================
 # Any work that input can make large runs as a job: on a thread of its own, under a Deadline. The caller returns when
-# the deadline does; the job stops at its next check. Before it takes much memory, a job reserves that from the one
-# Budget, and holds it until it ends. Jobs that fit run side by side, so no kind of work queues behind another.
+# the deadline does; the job stops at its next check. Before it takes much memory, a job reserves that from its
+# Client's Budget, and holds it until it ends. Jobs that fit run side by side, so no kind of work queues behind another.
 
 POLL_SECONDS = 0.1  # how soon a waiting thread notices a cancellation
 MEMORY = 700 * MB  # for all running jobs together; with the caches, the process stays under 1 GB
@@ -417,16 +430,14 @@ class Budget:
             self.changed.notify_all()
 
 
-BUDGET = Budget()
-
-
 class Deadline:
     """The time left for a piece of work, and the means to stop it. It also ends when its parent does."""
 
-    def __init__(self, seconds: float = math.inf, parent: Deadline | None = None) -> None:
+    def __init__(self, seconds: float = math.inf, parent: Deadline | None = None, budget: Budget | None = None):
         self.seconds = seconds
         self.end = time.monotonic() + seconds
         self.parent = parent
+        self.budget: Budget | None = budget or (parent.budget if parent else None)
         self.cancelled = False
         self.lock = threading.Lock()
         self.abort: Callable[[], None] | None = None  # shuts the socket now in use
@@ -463,10 +474,10 @@ class Deadline:
 
     def reserve(self, size: int, account: str = "") -> None:
         """Wait for this much memory, and hold it until the job ends."""
-        if size >= PETTY_MEMORY:
+        if self.budget and size >= PETTY_MEMORY:
             account = account or ("large work" if size > MEMORY // 10 else "small work")
-            self.wait(partial(BUDGET.take, self, account, min(size, MEMORY * 2 // 3)))
-            self.held.callback(BUDGET.give_back, self, account)
+            self.wait(partial(self.budget.take, self, account, min(size, MEMORY * 2 // 3)))
+            self.held.callback(self.budget.give_back, self, account)
 
     def each(self, items: Iterable[T]) -> Iterator[T]:
         """The items of a loop that input can make long. It stops at the deadline, and at the limit on elements."""
@@ -487,6 +498,49 @@ def spawn(work: Callable[..., object], *arguments: object) -> threading.Thread:
     return thread
 
 
+class Log:
+    """Writes to stderr from a thread of its own, so that a client that never reads it blocks no call."""
+
+    def __init__(self) -> None:
+        self.lines: queue.Queue[str] = queue.Queue(10_000)
+        self.start = cache(partial(spawn, self.write))
+
+    def __call__(self, line: str) -> None:
+        self.start()
+        with suppress(queue.Full):
+            self.lines.put_nowait(line)
+
+    def write(self) -> None:
+        while line := self.lines.get() + "\n":
+            with suppress(OSError):  # not sys.stderr, whose lock a stuck write would hold at exit
+                os.write(2, line.encode("utf-8", "replace"))
+            self.lines.task_done()
+
+    def flush(self) -> None:
+        spawn(self.lines.join).join(2)
+
+
+log = Log()
+
+
+@contextmanager
+def reporting_bugs() -> Iterator[None]:
+    """Turn an error that nobody expected into a failure of this one piece of work, and log where it arose."""
+    try:
+        yield
+    except WebSearchError:
+        raise
+    except MemoryError:
+        raise WebSearchError("busy", "This machine ran out of memory. Free some, or use a smaller file.") from None
+    except Exception as bug:
+        import traceback
+
+        # The error's own message is left out, since it may quote a secret.
+        log(f"Traceback of a bug in {NAME}:\n{''.join(traceback.format_tb(bug.__traceback__))}{type(bug).__name__}")
+        problem = f"A bug in {NAME} stopped this ({type(bug).__name__})."
+        raise WebSearchError("internal", f"{problem} Please report it, with the traceback on stderr.") from bug
+
+
 class Jobs(Generic[T]):
     """Work that runs side by side. Leaving the `with` block cancels what has not finished.
 
@@ -497,7 +551,7 @@ class Jobs(Generic[T]):
     def __init__(self, deadline: Deadline) -> None:
         self.deadline = deadline
         self.running: dict[str, Deadline] = {}
-        self.finished: deque[tuple[str, T | Exception]] = deque()
+        self.finished: deque[tuple[str, T | WebSearchError]] = deque()
         self.ready = threading.Semaphore(0)
 
     def __enter__(self) -> Jobs[T]:
@@ -513,12 +567,10 @@ class Jobs(Generic[T]):
 
     def run(self, name: str, work: Callable[[Deadline], T], deadline: Deadline) -> None:
         try:
-            with deadline.held:
+            with reporting_bugs(), deadline.held:
                 self.finished.append((name, work(deadline)))
         except WebSearchError as error:  # copied, since its traceback would keep a whole download alive
             self.finished.append((name, error.saying(error.message)))
-        except Exception as bug:
-            self.finished.append((name, bug))
         self.ready.release()
 
     def wait(self, patience: float) -> bool:
@@ -532,8 +584,6 @@ class Jobs(Generic[T]):
         self.deadline.wait(self.ready.acquire)
         name, outcome = self.finished.popleft()
         del self.running[name]
-        if isinstance(outcome, Exception) and not isinstance(outcome, WebSearchError):
-            raise outcome
         return name, outcome
 
 
@@ -897,18 +947,18 @@ def read_host_headers(lines: str) -> list[HostHeader]:
 
 SECRET_NAME = pattern(
     r"(?i)(?<!space)(?<!project)(?<!sort)(?<!space_)(?<!project_)(?<!sort_)key$"
-    r"|token|secret|passw|pass$|pwd|auth(?!ors?$)|sess|sid$"
+    r"|token|secret|passw|pass$|pwd|auth(?!ors?$)|sess|sid$|credential|jwt|sig(?:nature)?$"
 )
-LOOKS_RANDOM = pattern(r"(?=.*(?:\d[A-Za-z]|[A-Za-z]\d+[-+/]|\d{9}))[\w.~+=%|/-]{16,}")  # unlike docs-2024-en
 ORDINARY_WORD = pattern(r"[A-Za-z]?[a-z]{0,12}|.{0,4}|\d{5}")
 LOGIN_IN_URL = pattern(r"(?s)(?:\w+://)?([^:]*?)(?::(.*))?@")  # a password may be typed with any @, # or / in it
 MIN_SECRET = 5
+MIN_COOKIE = 16  # characters; a shorter cookie is a preference, unless its name says otherwise
 
 
-def credentials_among(fields: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """The secrets among NAME=VALUE fields. Masking a value that is none would garble results."""
+def credentials_among(fields: Iterable[str], secret_from: float = math.inf) -> Iterator[tuple[str, str]]:
+    """The NAME=VALUE fields that are named as secrets, or are this long. Masking any other would garble results."""
     for name, _, typed in (field.strip().partition("=") for field in fields):
-        if SECRET_NAME.search(name) or LOOKS_RANDOM.fullmatch(typed):
+        if SECRET_NAME.search(name) or len(typed) >= secret_from:
             yield from ((name + "=", value) for value in (typed, unquote(typed).strip('"'), unquote_plus(typed)))
 
 
@@ -917,9 +967,9 @@ def credentials_in_header(header: HostHeader) -> Iterator[tuple[str, str]]:
 
     *scheme, token = header.value.split()
     if header.name.lower() == "cookie":
-        yield from credentials_among(header.value.split(";"))
+        yield from credentials_among(header.value.split(";"), MIN_COOKIE)
         yield "Cookie: ", header.value
-    elif SECRET_NAME.search(header.name) or LOOKS_RANDOM.fullmatch(token):
+    elif SECRET_NAME.search(header.name):
         yield f"{scheme[-1]} " if scheme else f"{header.name}: ", token
     yield from credentials_among(LIST_ITEM.findall(header.value) if '="' in header.value else ())
     if scheme == ["Basic"]:
@@ -929,7 +979,6 @@ def credentials_in_header(header: HostHeader) -> Iterator[tuple[str, str]]:
 
 def credentials_in_url(url: str) -> Iterator[tuple[str, str]]:
     yield from credentials_among(url.partition("?")[2].split("&"))
-    yield from (("/", part) for part in url.partition("?")[0].split("/")[3:] if LOOKS_RANDOM.fullmatch(part))
     if login := LOGIN_IN_URL.match(url.partition("?")[0]) or LOGIN_IN_URL.match(url):
         user, password = (unquote(part or "") for part in login.groups())
         yield (user + ":", password) if password else ("//", user)
@@ -967,11 +1016,13 @@ EMBEDDED_IPV4 = {"::ffff:0:0/96": 0, "64:ff9b::/96": 0, "2002::/16": 80}  # and 
 LOCAL_SUFFIXES = (".localhost", ".local", ".localdomain", ".internal", ".intranet", ".lan", ".corp", ".home.arpa")
 URL_SAFE = "%/:=&?~+!$,;'@()*[]"
 DEFAULT_PORTS = {"http": 80, "https": 443}
+ANY_SCHEME = ("http", "https", "file")  # a file: URL only ever names a page of an index
 HOST_NAME = pattern(r"[\w.:-]+")
 SCHEME = pattern(r"[a-zA-Z][\w+.-]*:(?!\d+(?:[/?#]|$))")  # and not a host with its port
 CONTROL_CHARACTER = pattern(r"[\x00-\x1f]")
 STRAY_IN_HOST = pattern(r"[\\\s%]")
 TRACKING_PARAMETER = pattern(r"(?i)utm_.*|gclid|fbclid|msclkid|yclid|mc_[ce]id|igshid|_hs(?:enc|mi)|_ga|srsltid")
+PLAIN_ADDRESS = pattern(r"(?a)https?://[\w.:-]+(?:[/?#]|$)")
 FOLDER_PAGE = pattern(r"/(?:index\.html?)?$")
 
 
@@ -1130,7 +1181,9 @@ def clean_url(text: str, schemes: Sequence[str] = ("http", "https")) -> str:
         if parts.scheme != "file" and (not parts.hostname or parts.port == 0):
             raise ValueError("it names no host")
         place = parts.netloc.lower().removesuffix(f":{DEFAULT_PORTS.get(parts.scheme)}")
-        path = quote(parts.path or "/", URL_SAFE)
+        path = quote(parts.path or "/", URL_SAFE).replace("%2e", ".").replace("%2E", ".")
+        if "/./" in path or "/.." in path:  # requests would resolve these after the rules had seen the path
+            path = urlsplit(urljoin("http://host/", "." + path)).path
         query = quote(parts.query, URL_SAFE)
     except ValueError as error:
         raise WebSearchError("invalid", f"Not a valid URL: {error}. Give one like https://example.com/page.") from None
@@ -1144,9 +1197,13 @@ def without_fragment(url: str) -> str:
 def join_url(base: str, reference: str) -> str:
     """An absolute URL, or '' if the reference is malformed."""
     reference = reference.strip()
-    if reference.startswith(("https://", "http://")) and "[" not in reference:
+    if "\\" in reference and base.startswith("http"):  # before the query, browsers take it for a slash
+        path, mark, query = reference.partition("?")
+        reference = path.replace("\\", "/") + mark + query
+    if PLAIN_ADDRESS.match(reference):
         return reference  # most are; urljoin would take a tenth of a page's time
     with suppress(ValueError):
+        urlsplit(reference)  # which urljoin leaves out when there is no base
         return urljoin(base, reference)
     return ""
 
@@ -1214,7 +1271,95 @@ class Robots:
 
 
 # ======================================================================================================================
-# 5. Network: the only door out
+# 5. Links that act, and the keys of a login
+# ======================================================================================================================
+# Pure rules. On many sites a plain link reverts, deletes or signs out. No list of words can know every such link, so a
+# crawl with a login asks only for what the operator or a sitemap names. These rules catch the links that give
+# themselves away. A page that was read with a login also holds that login's keys, which must not reach a client.
+
+DESTROYING_VERBS = word_set("del delete remove destroy revert purge trash rollback restore undo unsubscribe")
+CHANGING_VERBS = DESTROYING_VERBS | {"edit", "editpage"}  # those only open a form, but a form may lock its page
+COMMAND_NAME = pattern(r"(?i)do|\w{0,9}action|act|cmd|command|op|func|task|_?method")
+SHOWING_COMMAND = pattern(
+    r"(?i)(?:view|show|display|browse|list|download)(?!.*(?:history|diff|rev)).*|.*[._](?:view|show|display)"
+    r"|read|get|page|article|details?|content|index|sitemap|_pages|\d*"
+)
+ONE_TIME_TOKEN = pattern(r"(?i)(?!.*(?:page|next)_?token).*(?:token|sectok|nonce|csrf|xsrf|sesskey)")
+SIGN_OUT = (
+    r"log[ _-]?o(?:ut|ff)|sign[ _-]?out|end[ _-]session|abmelden|ausloggen|(?:se[ -])?d[ée]connecter|d[ée]connexion"
+    r"|cerrar[ _-]sesi[óo]n|uitloggen"
+)
+SIGN_OUT_NAME = pattern(rf"(?i)(?:\w+:)?(?:[a-z\d]+[._-]|user|do)?(?:{SIGN_OUT})(?:[_-]?all)?|sign[_-]?off")
+FILE_ENDING = pattern(r"(?i)(?:\.(?:php|action|aspx?|jsp|do|cgi|html?))?(?:;.*)?$")
+URL_WORD = pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+RECORD_ID = pattern(r"(?=.*\d)[\da-f-]+")  # a number or a hash
+
+
+def url_parts(url: str) -> tuple[list[str], list[tuple[str, str]]]:
+    """The names in a URL's path, less the endings of scripts, and its parameters."""
+    path, query = urlsplit(url)[2:4]
+    names = [FILE_ENDING.sub("", name) for name in unquote(path).split("/") if name]
+    return names, parse_qsl(query.replace(";", "&"), True)
+
+
+def is_order(name: str, verbs: frozenset[str]) -> bool:
+    """Whether a name is one of the verbs, alone or with one more word, as in deleteItem or item_delete."""
+    words = [word.lower() for word in URL_WORD.findall(name)]
+    return len(words) <= 2 and not verbs.isdisjoint(words)
+
+
+def gives_order(url: str, verbs: frozenset[str]) -> bool:
+    """Whether one of the verbs is a URL's command, or stands beside an id: ?do=delete, /5/delete, /delete?id=5."""
+    names, parameters = url_parts(url)
+    *_, before, last = "", "", *names
+    orders = [value for name, value in parameters if COMMAND_NAME.fullmatch(name)]
+    orders += [name for name, value in parameters if RECORD_ID.fullmatch(value) and value != "0"]
+    if any(name.lower().endswith("id") and RECORD_ID.fullmatch(value) for name, value in parameters):
+        orders += [last, *(value for _, value in parameters)]
+    if RECORD_ID.fullmatch(last):
+        orders.append(before)
+    follows_id = RECORD_ID.fullmatch(before) and last.lower() in verbs  # /5/delete-branch is the title of a post
+    return bool(follows_id) or any(is_order(order, verbs) for order in orders)
+
+
+def is_action(url: str) -> bool:
+    """Whether a URL shows that it does more than give a page: by a verb, a command, a token or a sign-out."""
+    names, parameters = url_parts(url)
+    for name, value in parameters:
+        if ONE_TIME_TOKEN.match(name) or (COMMAND_NAME.fullmatch(name) and not SHOWING_COMMAND.fullmatch(value)):
+            return True
+    routes = [*names[-1:], *(text.rpartition("/")[2] for parameter in parameters for text in parameter)]
+    return any(map(SIGN_OUT_NAME.fullmatch, routes)) or gives_order(url, CHANGING_VERBS)
+
+
+# A key is known by its name. It also has a digit or mixed case, unlike the YOUR_TOKEN of a manual.
+KEY_NAME = r"(?:(?<!page)(?<!next)(?<!page_)token|sectok|nonce|[cx]srf|secret|key|auth|sig|signature|sess\w{0,6}|sid)"
+KEY_VALUE = r"((?=[\w%+/=|.~-]{0,99}(?:\d|[a-z][A-Z]))(?![A-Z]+-\d+\b)[\w%+/=|.~-]{10,})"  # PROJECT-123 names a ticket
+KEY_IN_LINK = pattern(rf"(?i:[?&;][\w.-]{{0,40}}{KEY_NAME})={KEY_VALUE}")
+KEY_IN_MARKUP = pattern(
+    rf"""(?i:{KEY_NAME}(?:[\w-]{{0,20}}["'] (?:content|value))?)(?:["'\\ ]|&quot;)*[=:](?:["'\\ ]|&quot;)+{KEY_VALUE}"""
+)
+TAG_OR_SCRIPT = pattern(r"(?is)<script.*?(?:</script|\Z)|<[a-z][^<>]*|\A\s*[{[]\s*[{\"].*")  # or all of a JSON text
+SECRET_FIELD = pattern(
+    r"""(?i)<(?:input[^<>]*type=["']?(?:hidden|password)|meta[^<>]*name=["']?[\w-]*(?:[cx]srf|token))[^<>]*"""
+)
+FIELD_VALUE = pattern(r"""(?i)\s(?:value|content)\s*=\s*["']?((?<=")[^"]*|(?<=')[^']*|\S+)""")
+
+
+def starred(found: re.Match[str]) -> str:
+    """A match with stars over the key that ends it. It keeps its length, so that offsets stay true."""
+    return found[0].removesuffix(found[1]).ljust(len(found[0]), "*")
+
+
+def without_keys(text: str) -> str:
+    """Put stars over the tokens in links, tags and scripts, and over the values of hidden fields."""
+    text = KEY_IN_LINK.sub(starred, text)
+    text = SECRET_FIELD.sub(lambda tag: FIELD_VALUE.sub(starred, tag[0]), text)
+    return TAG_OR_SCRIPT.sub(lambda markup: KEY_IN_MARKUP.sub(starred, markup[0]), text)
+
+
+# ======================================================================================================================
+# 6. Network: the only door out
 # ======================================================================================================================
 # A Connection is one socket to one site, which a deadline can shut from another thread. Network sends single requests
 # over connections: get_page for URLs that a caller or a page chose, call_provider for the operator's endpoints.
@@ -1474,13 +1619,14 @@ def make_tls_context(config: Config, for_proxy: bool, with_certificate: bool) ->
 class Network:
     """Sends single requests and follows no redirect. Call it from a job, whose deadline can then stop it."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *sites: str) -> None:
+        """`sites` are the URLs of sites to index, which the operator has named like the endpoints."""
         self.config = config
         self.policy = Policy(config)
         self.no_proxy = config.no_proxy or read_list(os.getenv("no_proxy") or os.getenv("NO_PROXY"))
         endpoints = [getattr(config, name) for name in config.changed() if is_url_setting(name)]
         named = [*config.client_cert_hosts, *(rule.host for rule in config.host_headers)]
-        named += [urlsplit(url).netloc.rpartition("@")[2] for url in endpoints]
+        named += [urlsplit(url).netloc.rpartition("@")[2] for url in [*endpoints, *sites]]
         self.certified = HostList(named, "client_cert_hosts", subdomains=False)  # may see the client certificate
         self.idle: dict[tuple[str, int], list[Connection]] = {}
         self.contexts: dict[tuple[bool, bool], ssl.SSLContext] = {}
@@ -1540,6 +1686,11 @@ class Network:
                 joint = "; " if name.lower() == "cookie" else ", "  # as HTTP joins a header that is given twice
                 headers[name] = headers[name] + joint + rule.value if name in headers else rule.value
         return headers
+
+    def has_login(self, url: str) -> bool:
+        """Whether a request for this URL carries the operator's headers or certificate."""
+        shows_certificate = self.config.client_cert and self.certified.has(*endpoint_of(url))
+        return bool(shows_certificate or self.operator_headers(url))
 
     def prepare(self, request: Request, cookies: Any = None) -> Any:
         headers = {"User-Agent": OWN_AGENT, "Accept-Encoding": "gzip", **request.headers}
@@ -1610,6 +1761,7 @@ HTML_FIRST = {"Accept": "text/html, application/xhtml+xml;q=0.9, */*;q=0.1"}
 DETOURS = (302, 303, 307)
 REDIRECTS = (301, 308, *DETOURS)
 NOT_MODIFIED = 304
+WITHDRAWN = (401, 403, 404, 410, 451)
 CHALLENGED = "The site sent a bot challenge instead of the page. Try another source."
 HTTP_ADVICE = {
     401: "The page needs a login. The operator can set a header in WEB_SEARCH_HEADERS (without TLS, for http://HOST).",
@@ -1637,7 +1789,7 @@ def redirect_target(response: Response) -> str:
     message = f"HTTP {response.status} from {endpoint_of(response.url)[0]}. "
     message += CHALLENGED if is_challenge(response) else advice
     kind = "rate_limit" if response.status == 429 else "http"
-    raise WebSearchError(kind, message, response.status, retry_after(response.headers))
+    raise WebSearchError(kind, message, response.status, retry_after(response.headers), response.status in WITHDRAWN)
 
 
 class Downloader:
@@ -1656,17 +1808,18 @@ class Downloader:
         cookies = imported("requests").cookies.RequestsCookieJar()
         first_ports: dict[str, int] = {}
         asked = url
-        detoured = False
+        detoured = has_login = False
         try:
             for _ in range(MAX_REDIRECTS + 1):
                 host, port = endpoint_of(url := clean_url(url))
                 self.check(url, detoured, deadline)
+                has_login |= self.network.has_login(url)
                 # The operator's header does not follow a redirect to another service on the same host.
                 is_same_service = first_ports.setdefault(host, port) == port or port == 443
                 own = self.network.operator_headers(url) if is_same_service else {}
                 response = self.send(Request(url, {**headers, **own}), cookies, deadline)
                 if not (target := redirect_target(response) or self.refresh(response)):
-                    return response._replace(detoured=detoured)
+                    return response._replace(detoured=detoured, has_login=has_login)
                 detoured |= response.status in DETOURS
                 url = target if "#" in target else target + url[len(without_fragment(url)) :]
                 headers = {"Accept": headers["Accept"]}  # a condition holds for one URL
@@ -1687,8 +1840,17 @@ class Downloader:
 
     def check(self, url: str, detoured: bool, deadline: Deadline) -> None:
         """Called before each hop."""
+        if reason := self.objection(url):
+            raise WebSearchError("refused", f"Refused: {reason}", is_withdrawn=not detoured)
         if self.obey_robots and not self.robots(url, deadline).allows(url):
-            raise WebSearchError("refused", "Refused: the site's robots.txt disallows this page.", 403 * (not detoured))
+            reason = "the site's robots.txt disallows this page."
+            raise WebSearchError("refused", f"Refused: {reason}", is_withdrawn=not detoured)
+
+    def objection(self, url: str) -> str:
+        """Why a URL must not be requested, or ''. Without a login, a command or a token only shows a public page."""
+        if gives_order(url, DESTROYING_VERBS) or (self.network.has_login(url) and is_action(url)):
+            return "the URL has a command, a token or a sign-out, and this tool only reads. Use the page's plain URL."
+        return ""
 
     def robots(self, url: str, deadline: Deadline) -> Robots:
         address = urljoin(url, "/robots.txt")
@@ -1705,7 +1867,7 @@ class Downloader:
 
 
 # ======================================================================================================================
-# 6. The document tree
+# 7. The document tree
 # ======================================================================================================================
 # Every format with structure is read into one tree of Nodes, named by HTML's tags. A Node's children are Nodes and
 # strings. A Document is such a tree together with what its source says about itself: title, date, links. From here on,
@@ -1970,7 +2132,7 @@ def code_text(node: Node) -> str:
 
 
 # ======================================================================================================================
-# 7. Spelling out what markup alone would say
+# 8. Spelling out what markup alone would say
 # ======================================================================================================================
 # A reader sees a power, a tick, a formula or two boxes side by side; the bare text shows none of them. Each such
 # element has a trait, found from its tag and its attributes, and SPELLINGS names the function that rewrites it once its
@@ -2441,7 +2603,7 @@ def traits_of(node: Node) -> tuple[str, ...]:
 
 
 # ======================================================================================================================
-# 8. HTML to the tree
+# 9. HTML to the tree
 # ======================================================================================================================
 # TreeBuilder is a state machine on HTMLParser's documented callbacks: a stack of open elements, closed as browsers
 # close them. What no reader sees is built too, but is not attached to the tree. `tokenize` drives the same callbacks in
@@ -2805,7 +2967,7 @@ def parse_html(html: str, url: str, deadline: Deadline, full_page: bool = True) 
 
 
 # ======================================================================================================================
-# 9. The tree to blocks
+# 10. The tree to blocks
 # ======================================================================================================================
 # A Layout is a document as a flat list of Blocks: paragraphs, headings, listings and data tables, in reading order.
 # Each knows the Box that it stands in, and each Box its parent and its range of blocks. Main content is chosen, and
@@ -3029,7 +3191,7 @@ class Layout:
 
 
 # ======================================================================================================================
-# 10. Main content
+# 11. Main content
 # ======================================================================================================================
 # A Survey measures a Layout once. From it each block gets named features: of its own text, of its group (the blocks
 # with the same path of tags and classes, such as a page's paragraphs or its teasers), of its place, and of the cues on
@@ -3513,7 +3675,7 @@ def main_content(layout: Layout, document: Document, title: str, url: str) -> li
 
 
 # ======================================================================================================================
-# 11. Blocks to text or Markdown
+# 12. Blocks to text or Markdown
 # ======================================================================================================================
 # TextWriter lays blocks out, with margins for lists and quotes, and records where each heading and anchor lands.
 # MarkdownWriter adds the marks. Its rule is that the Markdown must parse back to the same text: a sign is escaped only
@@ -3897,7 +4059,7 @@ def write_blocks(writer: TextWriter, layout: Layout, kept: Sequence[bool]) -> st
 
 
 # ======================================================================================================================
-# 12. Office files to the tree
+# 13. Office files to the tree
 # ======================================================================================================================
 # Word, Excel, PowerPoint, OpenDocument and EPUB files are zips of XML parts. A Package reads parts within the limits,
 # and drops XML namespaces, so that Strict and Transitional files look alike. An XmlReader turns elements into Nodes: by
@@ -3962,26 +4124,33 @@ def in_font(font: str, items: list[Item], signs: Mapping[int, str] = SYMBOLS) ->
 
 
 def locked() -> WebSearchError:
-    return WebSearchError("unreadable", "It is protected by a password or by DRM. Save a copy without protection.", 401)
+    return WebSearchError(
+        "unreadable", "It is protected by a password or by DRM. Save a copy without protection.", is_withdrawn=True
+    )
 
 
 class Package:
     def __init__(self, body: bytes, deadline: Deadline) -> None:
-        self.archive = imported("zipfile").ZipFile(io.BytesIO(body))
+        import zipfile
+
+        self.errors = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError, ValueError)
+        with damaged_by(*self.errors):
+            self.archive = zipfile.ZipFile(io.BytesIO(body))
         self.names = {unquote(name).lower().replace("\\", "/"): name for name in self.archive.namelist()}
         self.deadline = deadline
         self.room = MAX_FILE
 
     def read(self, part: str) -> bytes:
-        entry = self.archive.getinfo(self.names[unquote(part).lower()])
+        with damaged_by(KeyError):
+            entry = self.archive.getinfo(self.names[unquote(part).lower()])
         if entry.flag_bits & 1:
             raise locked()
         self.room -= entry.file_size
         if self.room < 0 or entry.compress_type not in (0, 8):  # zipfile cannot bound the other methods
             raise WebSearchError("too_large", f"It unpacks to over {MAX_FILE // MB} MB. Split it into smaller files.")
         self.deadline.reserve(4 * entry.file_size)
-        with self.archive.open(entry) as stream:
-            return bytes(stream.read(entry.file_size))
+        with damaged_by(*self.errors), self.archive.open(entry) as stream:
+            return stream.read(entry.file_size)
 
     def parse(self, data: bytes) -> Iterator[Element]:
         """The root, again after each piece that has been added to it."""
@@ -3991,11 +4160,12 @@ class Package:
         builder = library.TreeBuilder()
         top = builder.start("", {})  # holds the root, and so lets us reach it before it ends
         parser = library.XMLParser(target=builder)
-        for start in range(0, len(data), 4 * CHUNK):
-            self.deadline.check()
-            parser.feed(data[start : start + 4 * CHUNK])
-            yield from top
-        parser.close()
+        with damaged_by(library.ParseError, LookupError, ValueError):  # the last two are for an unknown encoding
+            for start in range(0, len(data), 4 * CHUNK):
+                self.deadline.check()
+                parser.feed(data[start : start + 4 * CHUNK])
+                yield from top
+            parser.close()
 
     def tree(self, part: str) -> Element:
         """A part's root. An absent part, named '', has an empty one."""
@@ -4876,7 +5046,7 @@ def repeats(xml: Element, what: str) -> int:
 
 
 # ======================================================================================================================
-# 13. Readers: bytes to a page
+# 14. Readers: bytes to a page
 # ======================================================================================================================
 # A new file type is one row of READERS, at the end of this section. A Reader turns a download into a Document, which
 # sections 9 to 11 then write out, or straight into a Page if it is text already. The row is chosen by the first bytes,
@@ -4899,6 +5069,7 @@ EMPTY_APP = pattern(
 WAITING = pattern(r"(?i)(?:loading|please wait|wird geladen|lädt|(?:正在)?加载中?)?\W*")
 SIGN_IN = pattern(r"(?i)sign.?in|log.?[io]n|passwor|anmeld|登录|密码")
 FEW_WORDS = 120  # characters: a site's name and a slogan, but no answer
+SITE_NAME = 20  # characters; with more than this beside its request for scripts, a page has something to say
 ASKS_FOR_SCRIPTS = pattern(
     r"(?i)(?:enable|require|without|turn on|aktivier|启用).{0,30}javascript|javascript.{0,30}(?:abled|aktiv)"
 )
@@ -5002,7 +5173,8 @@ def decode(body: bytes, content_type: str) -> str:
 
 
 def text_of(response: Response) -> str:
-    return decode(response.body, response.headers.get("content-type", ""))
+    text = decode(response.body, response.headers.get("content-type", ""))
+    return without_keys(text) if response.has_login else text
 
 
 def date_of(document: Document) -> str:
@@ -5026,8 +5198,9 @@ def obstacle_in(document: Document, words: str) -> str:
     if document.found["password"] or (document.found["password aside"] and not words):
         if is_bare or SIGN_IN.search(evidence):
             return "login"
-    asks = ASKS_FOR_SCRIPTS.search(words) and (is_bare or "<noscript" in html)  # else the page may be about scripts
-    is_shell = WAITING.fullmatch(words) or asks or (is_bare and EMPTY_APP.search(html))
+    rest = " ".join(line for line in words.split("\n") if not ASKS_FOR_SCRIPTS.search(line))
+    only_asks = len(rest) < len(words) and latin_length(rest) < SITE_NAME
+    is_shell = WAITING.fullmatch(rest) or only_asks or (latin_length(rest) < FEW_WORDS and EMPTY_APP.search(html))
     return "javascript" if scripted and is_shell else ""
 
 
@@ -5090,7 +5263,7 @@ def write_page(document: Document, url: str, options: FetchOptions, deadline: De
         notes.append(f"Plain text is shown in place of Markdown. {error}")
     content = write_blocks(writer, layout, kept)
     page = page._replace(content=content, notes=tuple(notes), headings=tuple(writer.headings), anchors=writer.anchors)
-    words = " ".join([block.text for block in islice(compress(layout.blocks, kept), LITTLE_TEXT)])
+    words = "\n".join([block.text for block in islice(compress(layout.blocks, kept), LITTLE_TEXT)])
     is_sparse = document.html and latin_length(words[:LITTLE_TEXT]) < LITTLE_TEXT
     return sparse_page(page, document, words, deadline) if is_sparse else page
 
@@ -5110,6 +5283,7 @@ def read_html(response: Response, options: FetchOptions, deadline: Deadline) -> 
 
 
 FENCE_OR_HEADING = pattern(r"(?m)^ {0,3}(?:(`{3,}|~{3,})|(#{1,6}) )([^\n]*)")
+TERMINAL_CODE = pattern(r"\x1b(?:\[[\d;?]*[@-~]|\][^\a\x1b\n]*)")
 NOT_IN_SLUG = pattern(r"[^\w -]")
 FRONT_MATTER = pattern(r"(?s)(---|\+\+\+)[ \t\r]*\n(.{0,5000}?)\n\1\s")
 FRONT_MATTER_FIELD = pattern(r"(?im)^(title|date|lang) ?[:=](.*)")
@@ -5132,8 +5306,8 @@ def slug(heading: str) -> str:
 
 
 def text_page(text: str, url: str, deadline: Deadline, is_markdown: bool = True) -> Page:
-    """Text passes through as it is. Markdown also gets an outline."""
-    text = text if text.isascii() else SMUGGLED_TEXT.sub("", well_formed(text))
+    """Text passes through, less what shows nothing or would command a terminal. Markdown also gets an outline."""
+    text = visible(TERMINAL_CODE.sub("", well_formed(text)))
     text = text if "\n" in text else text.replace("\r", "\n")  # as old Macs end their lines
     front = FRONT_MATTER.match(text)
     facts = {name.lower(): unquoted(value) for name, value in FRONT_MATTER_FIELD.findall(front[2] if front else "")}
@@ -5160,13 +5334,12 @@ def read_markdown(response: Response, options: FetchOptions, deadline: Deadline)
     return text_page(text_of(response), response.url, deadline)
 
 
-TERMINAL_COLOUR = pattern(r"\x1b\[[\d;]*m")
 DATA_ADDRESS = pattern(r"(?<=\()data:[^)\s]+")
 
 
 def read_notebook(response: Response, options: FetchOptions, deadline: Deadline) -> Page:
     def listing(lines: Iterable[str], language: str) -> str:
-        text = TERMINAL_COLOUR.sub("", "".join(lines)).rstrip()
+        text = "".join(lines).rstrip()
         return text and f"{backticks(text, 3)}{language}\n{text}\n{backticks(text, 3)}"
 
     notebook = json.loads(response.body)
@@ -5241,7 +5414,8 @@ def read_book(response: Response, options: FetchOptions, deadline: Deadline) -> 
 
 
 def read_office(reader: Callable[[Package], Any], response: Response, _: FetchOptions, deadline: Deadline) -> Any:
-    return reader(Package(response.body, deadline)).read()
+    with damaged_by(RecursionError):  # no program nests elements that deep
+        return reader(Package(response.body, deadline)).read()
 
 
 def read_old_office(response: Response, options: FetchOptions, deadline: Deadline) -> Page:
@@ -5285,7 +5459,8 @@ def pdf_outline(reader: Any, entries: Sequence[Any], level: int = 1) -> Iterator
 
 def read_pdf(response: Response, options: FetchOptions, deadline: Deadline) -> Page:
     imported("logging").getLogger("pypdf").setLevel("CRITICAL")  # its warnings would mix with the audit lines
-    reader = imported("pypdf").PdfReader(io.BytesIO(response.body))
+    with damaged_by(imported("pypdf").errors.PyPdfError):
+        reader = imported("pypdf").PdfReader(io.BytesIO(response.body))
     if reader.is_encrypted and not reader.decrypt(""):
         raise locked()
     texts = [deadline.check() or pdf_text(page) for page in reader.pages]  # type: ignore[func-returns-value]
@@ -5435,7 +5610,11 @@ def behind_html_label(body: bytes, head: str) -> str:
 
 def read_with(function: Callable[[bytes], str], response: Response, options: FetchOptions, deadline: Deadline) -> Any:
     """A caller's own reader gives Markdown or HTML."""
-    text = well_formed(function(response.body))
+    try:
+        text = well_formed(function(response.body))
+    except Exception as error:
+        cause = foreign(f"{type(error).__name__}: {error}")
+        raise WebSearchError("unreadable", f"The reader that was given for such files failed ({cause}).") from error
     if HTML_START.match(text) or ANY_TAG_START.match(text):
         return Document([parse_html(text, response.url, deadline).root])
     return text_page(text, response.url, deadline)
@@ -5468,24 +5647,27 @@ def read_response(response: Response, options: FetchOptions, config: Config, job
         raise WebSearchError("unreadable", f"This is not text, a document or an image that we read ({described}).")
     job.reserve(reader.memory * len(response.body))
     try:
-        made = reader.read(response, options, job)
-        page = made if isinstance(made, Page) else write_page(made, response.url, options, job)
-    except WebSearchError:
-        raise
-    except Exception as error:  # zipfile, expat, pypdf and a caller's own reader raise many kinds on a damaged file
-        cause = foreign(config.mask(f"{type(error).__name__}: {error}"), 100)
-        raise WebSearchError("unreadable", f"It is damaged, and cannot be read ({cause}). Get another copy.") from None
+        with reporting_bugs():
+            made = reader.read(response, options, job)
+            page = made if isinstance(made, Page) else write_page(made, response.url, options, job)
+    except WebSearchError as error:
+        raise error.saying(config.mask(error.message)) from None
+    if response.has_login:  # links may come from a file's own parts, or from a redirect
+        page = page._replace(url=without_keys(page.url), content=KEY_IN_LINK.sub(starred, page.content))
     return masked(page._replace(media_type=media), config), made if isinstance(made, Document) else Document()
 
 
 def refresh_target(response: Response) -> str:
-    """Where a prompt meta refresh leads. A slow one, or one for browsers without scripts, is on a page to be read."""
+    """Where a prompt refresh leads. A slow one, or one for browsers without scripts, is on a page to be read."""
     opening = response.body[:CHUNK]
-    if not MENTIONS_REFRESH.search(opening.lower().decode("latin-1")) or media_type(response) != "text/html":
+    header = response.headers.get("refresh", "")
+    if not header and (
+        not MENTIONS_REFRESH.search(opening.lower().decode("latin-1")) or media_type(response) != "text/html"
+    ):
         return ""
     head = opening.decode(declared_codec(opening, "html") or "utf-8", "replace")
     document = parse_html(head, response.url, Deadline())
-    found = REFRESH.match(document.meta("refresh"))
+    found = REFRESH.match(header or document.meta("refresh"))
     is_notice = len(response.body) <= CHUNK and len(plain_text([document.root])) < LITTLE_TEXT
     if not found or int(found[1]) > 10 or (not is_notice and (int(found[1]) or "<noscript" in head.lower())):
         return ""
@@ -5530,7 +5712,7 @@ def read_given(content: str | bytes, url: str, options: FetchOptions, config: Co
 
 
 # ======================================================================================================================
-# 14. The ranker: the passages of a page that answer a query
+# 15. The ranker: the passages of a page that answer a query
 # ======================================================================================================================
 # A page is cut into passages, and each passage is folded into a word line: its words in lower case, without accents,
 # between single spaces. A query becomes terms in the same spelling. Passages are scored by BM25 over the terms and over
@@ -5809,7 +5991,7 @@ def passage_at(page: Page, start: int, end: int) -> Passage:
     text = page.content
     labels = [one_line(heading.text, 60) for heading in headings_above(page, start)[-3:]]
     pdf_pages = [name for name, at in page.anchors.items() if at <= start and name.startswith("page=")]
-    labels += [name.replace("=", " ") for name in pdf_pages[-1:]]
+    labels += [one_line(name.replace("=", " "), 20) for name in pdf_pages[-1:]]
     before = "… " * (start > 0 and text[start - 1] != "\n")
     after = " …" * (end < len(text) and (text[end - 1] != "\n" or bool(fence_at(page, end))))
     body = text[start:end].strip("\n").rstrip()
@@ -5929,7 +6111,7 @@ def passages(page: Page, query: str, max_length: int = 4000) -> list[Passage]:
 
 
 # ======================================================================================================================
-# 15. Providers
+# 16. Providers
 # ======================================================================================================================
 # A new search engine is one subclass of Provider, its key and endpoint in Config, and an entry in PROVIDERS, which ends
 # the next section. The subclass says in its attributes what it can do, and in `find` how to ask it and read its reply.
@@ -6642,7 +6824,7 @@ class OwnFunction(Provider):
 
 
 # ======================================================================================================================
-# 16. The index file
+# 17. The index file
 # ======================================================================================================================
 # One SQLite file holds a copy of each page, its word lines, and an FTS5 table for each of FIELDS. A search takes
 # candidates from those tables, orders them by how densely the query's words stand in the opening, the whole text and
@@ -6682,12 +6864,11 @@ FINALISTS = 25  # of those, how many have their density measured, if no more hit
 DENSITY = 600  # how much a word in a text outweighs its rate in the whole index
 SHORT_LINE = 60  # characters added to each text's length, so that one word alone is not infinitely dense
 EXCERPT_SIZES = (2800, 900, 400, 200, 150)  # for the first hits; the last size is for all the rest
-GARBLED_VALUES = (ValueError, TypeError, LookupError, AttributeError)  # what damage inside a row raises
 DAMAGED = "It is damaged or is no index, and was left as it is. Copy it again, or build a new one under another name."
 DATABASE_REMEDIES = {
     "no such module": "This Python's SQLite lacks FTS5. Use another Python, such as your distribution's.",
-    "unable to open": "Check the path, or build it with: index SOURCE --index FILE",
-    "locked": "Another run is updating it. Wait for that one to finish.",
+    "unable to open": "This user may not read it. Check its owner and its mode, or run as the user who built it.",
+    "locked": "Another program holds it. Wait for that one to finish.",
     "readonly": "It cannot be written. Check its permissions.",
     "full": "Free some disk space; what was stored before is unharmed.",
     "disk I/O": "Check the disk and its free space; what was stored before is unharmed.",
@@ -6698,17 +6879,25 @@ DATABASE_REMEDIES = {
 def open_database(path: str, mode: str, address: str = "") -> Iterator[sqlite3.Connection]:
     """Open a database, and turn whatever damage shows while it is open into a message with a remedy."""
     sqlite = imported("sqlite3")
-    signs_of_damage = (sqlite.Error, zlib.error, *(GARBLED_VALUES if mode == "ro" else ()))
     url_path = "/" * (path[1:2] == ":") + path.replace(os.sep, "/")  # a drive letter follows a slash
     address = address or f"file://{quote(os.fsencode(url_path))}?mode={mode}"
     try:
         with closing(sqlite.connect(address, uri=True, timeout=0, isolation_level=None, check_same_thread=False)) as db:
             yield db
-    except signs_of_damage as error:
+    except sqlite.Error as error:
         remedy = next((remedy for sign, remedy in DATABASE_REMEDIES.items() if sign in str(error)), DAMAGED)
         raise WebSearchError(
             "setup", f"The index {path} cannot be used ({foreign(str(error), 80)}). {remedy}"
         ) from None
+
+
+@contextmanager
+def decoding_rows() -> Iterator[None]:
+    """SQLite does not notice damage inside a row. That shows where the row's values are taken apart."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, zlib.error) as error:
+        raise imported("sqlite3").DatabaseError(f"a row is garbled: {error}") from None
 
 
 def format_of(db: sqlite3.Connection, path: str) -> int:
@@ -6799,6 +6988,7 @@ def delete_pages(db: sqlite3.Connection, condition: str, *values: object) -> int
     return len(numbers)
 
 
+@decoding_rows()
 def load_page(db: sqlite3.Connection, number: int) -> tuple[Page, list[Span]]:
     sql = "SELECT url, title, content, date, media_type, layout FROM pages JOIN copies USING (id) WHERE id = ?"
     *fields, media, layout = db.execute(sql, [number]).fetchone()
@@ -6810,12 +7000,17 @@ def load_page(db: sqlite3.Connection, number: int) -> tuple[Page, list[Span]]:
     return page, list(zip([0, *parsed["ends"]], parsed["ends"]))
 
 
+@decoding_rows()
+def load_html(db: sqlite3.Connection, number: int) -> str:
+    (packed,) = db.execute("SELECT html FROM copies WHERE id = ?", [number]).fetchone()
+    return zlib.decompress(packed).decode() if packed else ""
+
+
 def upgrade(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
     """Fill an empty index from the copies in one of format 1. With no stamps, the next update reads all again."""
     for number, source, copied in old.execute("SELECT id, source, copied FROM pages").fetchall():
         page = load_page(old, number)[0]
-        (packed,) = old.execute("SELECT html FROM copies WHERE id = ?", [number]).fetchone()
-        html = zlib.decompress(packed).decode() if packed else ""
+        html = load_html(old, number)
         shown = set(words_of(page.content))
         blocks = Layout(parse_html(html, page.url, Deadline()), Deadline()).blocks
         dropped = "\n\n".join(block.text for block in blocks if not shown.issuperset(words_of(block.text)))
@@ -6840,6 +7035,7 @@ VERSION_NUMBER = pattern(r"\bv?\d+(?:\.\d+)*\b")
 class Match:
     """A page that a search found."""
 
+    @decoding_rows()
     def __init__(self, db: sqlite3.Connection, number: int, evidence: float, rarity: Mapping[str, float]) -> None:
         self.db = db
         self.number = number
@@ -7038,6 +7234,11 @@ class IndexSearch:
             yield "Only pages with the exact phrase in quotes were sought. Try without the quotes."
 
 
+def stamp_of(status: os.stat_result) -> str:
+    """The time of the last change of status also shows a file that was locked, or replaced by one of the same date."""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+
+
 class IndexFile:
     """Reads an index. Each use opens the file anew, and so sees an update as soon as it is complete."""
 
@@ -7047,12 +7248,17 @@ class IndexFile:
         self.in_memory = ExitStack()  # keeps the upgraded copy of an older file alive
         self.upgraded: tuple[str, threading.Event, list[WebSearchError]] | None = None
 
+    def version(self) -> str:
+        """What changes with each update, or '' if the file is not there."""
+        with suppress(OSError):
+            return stamp_of(os.stat(self.path))
+        return ""
+
     @contextmanager
     def reading(self, job: Deadline) -> Iterator[sqlite3.Connection]:
-        if not os.path.exists(self.path):
-            raise WebSearchError(
-                "setup", f"The index {self.path} is not there yet. Copy it there, or run: index SOURCE"
-            )
+        if not self.version():
+            remedy = "Copy it there or build it, and let this user enter its folder."
+            raise WebSearchError("setup", f"The index {self.path} is not there yet, or cannot be seen. {remedy}")
         with open_database(self.path, "ro") as db:
             address = self.upgraded_copy(job) if format_of(db, self.path) < INDEX_FORMAT else ""
         with open_database(self.path, "ro", address) as db:
@@ -7066,8 +7272,7 @@ class IndexFile:
 
     def upgraded_copy(self, job: Deadline) -> str:
         """An older file is upgraded into memory, once, by a thread that outlasts the call that started it."""
-        status = os.stat(self.path)
-        address = f"file:{id(self)}-{status.st_mtime_ns}-{status.st_size}?mode=memory&cache=shared"
+        address = f"file:{id(self)}-{quote(self.version())}?mode=memory&cache=shared"
         with self.lock:
             if not self.upgraded or self.upgraded[0] != address:
                 self.upgraded = (address, threading.Event(), [])
@@ -7094,21 +7299,21 @@ class IndexFile:
 
     def copy_of(self, url: str, options: FetchOptions, config: Config, job: Deadline) -> Page | None:
         with self.reading(job) as db:
-            sql = "SELECT id, copied FROM pages WHERE url IN (?, (SELECT page FROM aliases WHERE identity = ?))"
-            if not (found := db.execute(sql + " ORDER BY url = ? DESC", [url, page_identity(url), url]).fetchone()):
+            sql = """SELECT id, copied, size, source, stamp FROM pages
+                     WHERE url IN (?, (SELECT page FROM aliases WHERE identity = ?)) ORDER BY url = ? DESC"""
+            if not (found := db.execute(sql, [url, page_identity(url), url]).fetchone()):
                 return None
-            page = load_page(db, found[0])[0]
-            sql = "SELECT html FROM copies WHERE id = ?"
-            packed = options != FetchOptions() and db.execute(sql, found[:1]).fetchone()[0]
-            html = zlib.decompress(packed).decode() if packed else ""
+            number, copied, size, source, stamp = found
+            job.reserve(READERS["text/plain"].memory * size)
+            page = load_page(db, number)[0]
+            html = "" if options == FetchOptions() else load_html(db, number)
         if html:
             job.reserve(READERS["text/html"].memory * len(html))
             page = write_page(web_document(html, page.url, options, job), page.url, options, job)
+        if source.startswith("http") and "conditions" not in stamp:  # releases before 3.0 stored a login's keys
+            page = page._replace(content=without_keys(page.content))
         live = "" if url.startswith("file:") else " fresh=true asks the site itself."
-        return masked(page._replace(notes=(f"From the local index, copied on {found[1]}.{live}", *page.notes)), config)
-
-
-index_file = cache(IndexFile)
+        return masked(page._replace(notes=(f"From the local index, copied on {copied}.{live}", *page.notes)), config)
 
 
 def source_label(name: str) -> str:
@@ -7120,6 +7325,10 @@ def source_label(name: str) -> str:
 class IndexProvider(Provider):
     name = ENDPOINT = "index"
     LACKS = word_set("recency livecrawl=preferred")
+
+    def __init__(self, config: Config, network: Network) -> None:
+        super().__init__(config, network)
+        self.files = list(map(IndexFile, config.index))
 
     def place(self) -> str:
         return ""
@@ -7137,7 +7346,7 @@ class IndexProvider(Provider):
     def find(self, query: Query, session: str, job: Deadline) -> Results:
         with ExitStack() as stack:
             dbs, problems = [], []
-            for file in map(index_file, self.config.index):
+            for file in self.files:
                 try:
                     dbs.append(stack.enter_context(file.reading(job)))
                 except WebSearchError as error:
@@ -7146,7 +7355,7 @@ class IndexProvider(Provider):
                 raise problems[0]
             try:
                 results = IndexSearch(dbs, query, self.network.policy, job).results()
-            except (imported("sqlite3").Error, *GARBLED_VALUES):
+            except imported("sqlite3").Error:
                 if len(dbs) > 1:
                     raise WebSearchError("setup", f"One of {', '.join(self.config.index)}: {DAMAGED}") from None
                 raise
@@ -7186,149 +7395,24 @@ def providers_in_use(config: Config, network: Network) -> dict[str, Provider]:
 
 
 # ======================================================================================================================
-# 17. Links that act
-# ======================================================================================================================
-# Pure rules. A crawl may hold an editor's cookie, and on many sites a plain link reverts, locks or signs out. Such a
-# link gives itself away by an attribute, by its words, or by its URL: a verb with something to act on, a command, a
-# one-time token. In doubt it is not followed, and the report lists it. With a login more can go wrong, so more is
-# doubted.
-
-DESTROYS = word_set("edit del delete remove destroy revert purge unsubscribe upvote addtocart")
-CHANGES = DESTROYS | word_set("rollback restore undo")  # also the titles of runbooks
-MAY_CHANGE = CHANGES | word_set(
-    "trash lock unlock watch unwatch subscribe approve reject publish unpublish vote like follow unfollow toggle reset "
-    "cancel close reopen complete enable disable mark archive diff revisions"
-)
-VERBS = MAY_CHANGE | {"history"}  # alone in a path, that is a noun
-SHOWS = word_set("view show display")
-OPENS = SHOWS | word_set("browse list download")
-SHOWS_ALONE = word_set("read get page article detail details content sitemap")
-COMMAND = pattern(r"(?i)do|\w{0,9}action|act|cmd|command|op|func|task|_?method")
-MODE = pattern(r"(?i)mode|view|type|[^\Wqsp]")  # q and s are searches, p is a page
-ONE_TIME_OR_OLD = pattern(
-    r"(?i)(?!.*(?:page|next)_?token).*(?:token|sectok|nonce|csrf|xsrf|sesskey)|(?:rev|revision|oldid|pageversion)(?:\d|$)"
-)
-URL_WORD = pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-SCRIPT_ENDING = pattern(r"(?i)(?:[_-]?page)?(?:\.(?:php|action|aspx?|jsp|do|cgi))?$")
-IDENTITY = pattern(r"(?!(?:19|20)\d\d$)(?=.*\d)[\da-f-]+")  # a number or a hash, but not a year
-SIGN_OUT = (
-    r"log[ _-]?o(?:ut|ff)|sign[ _-]?out|end[ _-]session|abmelden|ausloggen|(?:se[ -])?d[ée]connecter|d[ée]connexion"
-    r"|cerrar[ _-]sesi[óo]n|uitloggen"
-)
-SIGN_OUT_NAME = pattern(rf"(?i)(?:\w+:)?(?:[a-z]+[._-]?)?(?:{SIGN_OUT})")  # also user_logout
-SIGN_OUT_WITHIN = pattern(rf"(?i){SIGN_OUT}|^sign[_-]?off\b")
-SIGN_OUT_WORDS = pattern(rf"(?i)\W*(?:(?:{SIGN_OUT})\b\W*(?:\(.*|(?!of\b)\S+)?|sign off)")  # perhaps with a user's name
-VERB_ALONE = pattern(
-    rf"(?i)\W*(?:{'|'.join(sorted(MAY_CHANGE - {'archive'}))}|löschen|entfernen|supprimer|eliminar)(?: this.*)?\W*"
-)
-ACTION_ATTRIBUTES = {
-    pattern("rel"): pattern(r"(?i)\bnofollow"),
-    pattern(r".*-(?:method|verb)"): pattern(r"(?i)^(?:post|put|patch|delete)$"),
-    pattern(r".*-confirm.*|.*hx-(?:post|put|patch|delete)|data-(?:post|remote)(?:-url)?"): pattern("^(?!false$)"),
-    pattern("onclick"): pattern(r"(?i)confirm"),
-}
-
-
-def url_words(text: str) -> list[str]:
-    """deleteItem, delete_item and item/delete are two words each."""
-    return [word.lower() for word in URL_WORD.findall(text.replace("add-to-cart", "addtocart"))] or [""]
-
-
-def is_command(value: str, is_vouched_for: bool) -> bool:
-    """The value of do= or action= is an action, unless it says that it shows something."""
-    words = url_words(value)
-    shows = words[0] in OPENS or words[-1] in SHOWS or value.lower() in SHOWS_ALONE or not value.strip("0123456789")
-    return not VERBS.isdisjoint(words) or signs_out(value) or not (shows or is_vouched_for)
-
-
-def signs_out(name: str) -> bool:
-    """A name of four words or more, such as how-to-log-out, is a page's."""
-    return bool(SIGN_OUT_WITHIN.search(name)) and len(url_words(name.partition(";")[0].partition(".")[0])) < 4
-
-
-def is_action_parameter(name: str, value: str, has_object: bool, is_vouched_for: bool) -> bool:
-    if ONE_TIME_OR_OLD.match(name) or signs_out(name):
-        return True
-    if COMMAND.fullmatch(name):
-        return is_command(value, is_vouched_for)
-    if name.lower() in VERBS or url_words(name)[0] in CHANGES:
-        return value not in ("0", "false")
-    if MODE.fullmatch(name) and (value.lower() in VERBS - {"archive"} or signs_out(value)):
-        return True
-    words = url_words(value)
-    return has_object and len(words) <= 2 and words[-1] in CHANGES
-
-
-def has_verb_and_object(parts: Sequence[str], has_object: bool, verbs: frozenset[str]) -> bool:
-    """/item/5/delete, /delete-item/5 or /deleteItem.php?id=5, but not /5/how-to-delete-an-item."""
-    *_, before, last = "", "", *parts
-    if (before.isdigit() or IDENTITY.fullmatch(before)) and last.lower() in verbs:
-        return True
-    words = url_words(before if IDENTITY.fullmatch(last) else last.partition(".")[0] if has_object else "")
-    return len(words) <= 2 and not verbs.isdisjoint(words)
-
-
-def ends_in_verb(parts: Sequence[str], has_login: bool) -> bool:
-    """/Home/delete or /delete/Home. What follows /wiki is the name of a page, whatever it says."""
-    *_, earlier, before, last = "", "", "", *(part.lower().lstrip("_") for part in parts)
-    verbs = MAY_CHANGE if has_login else DESTROYS
-    is_verb = last.replace("-", "") in verbs or (has_login and last.startswith(("mark-a", "mark_a")))  # mark-as-read
-    follows_verb = before in (CHANGES if has_login else DESTROYS) and "." not in last
-    return (is_verb and before != "wiki") or (follows_verb and earlier != "wiki")
-
-
-def is_action(url: str, has_login: bool, is_listed: bool = False) -> bool:
-    """A manual may well have a page called delete. Without a login, a sitemap's word for that is taken."""
-    path, query = urlsplit(url)[2:4]
-    is_vouched_for = is_listed and not has_login
-    parameters = parse_qsl(query.replace(";", "&"), True)
-    has_object = any(name.lower().endswith("id") and IDENTITY.fullmatch(value) for name, value in parameters)
-    if any(is_action_parameter(name, value, has_object, is_vouched_for) for name, value in parameters):
-        return True
-    parts = [SCRIPT_ENDING.sub("", part) for part in unquote(path).split("/") if part]
-    names = [*parts, *(part for _, value in parameters for part in value.split("/"))]
-    if has_login and any(map(signs_out, names)):
-        return True
-    if is_vouched_for:
-        return False
-    if any(map(SIGN_OUT_NAME.fullmatch, parts[-1:])):
-        return True
-    # A wiki's page may have any name, and so may a manual's folder.
-    is_title = path.rpartition("/")[0].endswith(".php") or (path.endswith("/") and not has_login)
-    has_verb = not is_title and ends_in_verb(parts, has_login)
-    return has_verb or has_verb_and_object(parts, has_object, VERBS if has_login else CHANGES)
-
-
-def is_marked_as_action(link: Node, url: str) -> bool:
-    """By its attributes, or by its words. A manual's link DELETE leads to a plain address, with nothing to act on."""
-    words = " ".join(link.text().split())[:100]
-    if SIGN_OUT_WORDS.fullmatch(words):
-        return True
-    if VERB_ALONE.fullmatch(words) and ("?" in url or any(map(IDENTITY.fullmatch, url.split("/")[-2:]))):
-        return True
-    names = link.attributes()
-    rules = ACTION_ATTRIBUTES.items()
-    return any(key.fullmatch(name) and value.search(link.get(name)) for name in names for key, value in rules)
-
-
-# ======================================================================================================================
 # 18. Indexing: filling the index from folders and sites
 # ======================================================================================================================
 # An Update reads one source, and gives each URL that it meets an outcome: kept, gone, left out or failed. New and
 # changed pages are stored as pending. At the end one rule decides: an update that would lose much of its source is
-# thrown away, and any other is accepted whole. A failure never removes a page.
+# thrown away, and any other is accepted whole. A failure never removes a page, and costs no other.
 
 WAITING_URL = "waiting"
 KEPT = "kept"
 GONE = "gone"
 LEFT_OUT = "left out"  # gone from this source, though another may want it
-FAILED = "failed"
-WITHDRAWN = (301, 308, 401, 403, 404, 410, 451)
+FAILED = "failed"  # it may work another time
+NOT_READ = "not read"  # nothing went wrong on the way, so this does not count against the update
 OWN_PAGES = "pages added from Python"
 SIZE_IN_MESSAGE = pattern(r", [\d,]+ bytes| \(<page_text>.*?</page_text>\)")  # left out, so that reasons add up
 NAME_OR_FIGURE = pattern(r"[A-Za-z0-9]+(?:-[A-Za-z0-9]+)*|\w")
 BRACES = pattern(r"\{([^{}]*,[^{}]*)\}")
 PROGRESS_SECONDS = 5
+BUSY_SECONDS = 5  # how long an update waits for another to end, or on Windows for a search to let go of the file
 LINK_TAGS = ("a", "area", "frame", "iframe")
 
 
@@ -7377,11 +7461,12 @@ def matches_any(below: str, whole: str, globs: Iterable[str]) -> bool:
 class Draft:
     """The copy that an update works on. It takes the file's place in one step, and outlives an interruption."""
 
-    def __init__(self, path: str, db: sqlite3.Connection) -> None:
+    def __init__(self, path: str, status: os.stat_result, db: sqlite3.Connection, command: str) -> None:
         self.path = path
+        self.status = status  # of the index, or of a new file in its folder
         self.db = db
-        self.status = os.stat(path)
-        self.mode = self.status.st_mode & 0o777
+        self.command = command  # a digest of all that was asked for; only the same command may resume the draft
+        self.mode = status.st_mode & 0o777
         self.has_removals = False
         self.is_wanted = False
 
@@ -7391,24 +7476,28 @@ class Draft:
         db.execute("PRAGMA busy_timeout = 5000")  # a backup or a virus scanner may look in
         self.has_removals = is_resumed
         if is_resumed:
-            for (progress,) in db.execute("SELECT progress FROM sources WHERE progress NOT NULL"):
-                self.mode &= json.loads(progress)["mode"]
-        elif not self.status.st_size:
-            db.executescript(SCHEMA)
-        else:
+            self.mode &= db.execute("SELECT mode FROM draft").fetchone()[0]
+        elif self.status.st_size:
             self.copy_old()
-        if not db.in_transaction:
-            db.execute("BEGIN")
+        else:
+            db.executescript(SCHEMA)
+        db.executescript("""CREATE INDEX IF NOT EXISTS pages_by_source ON pages (source, pending);
+                            CREATE TABLE IF NOT EXISTS draft (command TEXT PRIMARY KEY, mode INTEGER); BEGIN""")
 
     def copy_old(self) -> None:
         with open_database(self.path, "ro") as old:
-            check_integrity(old)
             if format_of(old, self.path) == INDEX_FORMAT:
                 old.backup(self.db)
+                check_integrity(self.db)  # SQLite 3.44 cannot check a file that it may not write
             else:
                 self.db.executescript(SCHEMA + "BEGIN;")
                 upgrade(old, self.db)
                 self.is_wanted = True
+
+    def save(self) -> None:
+        """Commit, so that the same command can go on from here."""
+        insert(self.db, "draft", self.command, self.mode)
+        self.db.executescript("BEGIN")  # which first commits
 
     def remove(self, condition: str, *values: object) -> int:
         count = delete_pages(self.db, condition, *values)
@@ -7430,21 +7519,21 @@ class Draft:
 
     def publish(self, name: str) -> None:
         db = self.db
-        self.remove("pending")
+        db.execute("DROP TABLE draft")
         db.execute("DELETE FROM sources WHERE updated IS NULL")
-        db.execute("UPDATE sources SET progress = NULL")
         db.execute("DELETE FROM aliases WHERE page NOT IN (SELECT url FROM pages)")
-        for field in FIELDS if self.has_removals else ():  # until then, FTS5 keeps the words of removed pages
-            db.execute(f"INSERT INTO {field} ({field}) VALUES ('optimize')")
-        db.execute("COMMIT")
-        if self.has_removals:
-            db.execute("VACUUM")
+        if self.has_removals:  # until this is done, FTS5 and the file's free space keep the words of removed pages
+            for field in FIELDS:
+                db.execute(f"INSERT INTO {field} ({field}) VALUES ('optimize')")
+            db.executescript("VACUUM")
+        db.commit()
         db.close()
         with open(name, "rb+") as file:
             os.fsync(file.fileno())
         with suppress(OSError, AttributeError):
             os.chown(name, self.status.st_uid if os.geteuid() == 0 else -1, self.status.st_gid)
         os.chmod(name, self.mode if os.stat(name).st_gid == self.status.st_gid else self.mode & 0o707)
+        while_busy(lambda: os.replace(name, self.path))
 
 
 def check_integrity(db: sqlite3.Connection) -> None:
@@ -7452,11 +7541,11 @@ def check_integrity(db: sqlite3.Connection) -> None:
         raise imported("sqlite3").DatabaseError(verdict)
 
 
-def can_resume(path: str, name: str) -> bool:
-    with suppress(OSError, WebSearchError), open_database(name, "rw") as db:
-        check_integrity(db)
-        is_newer = os.stat(name).st_mtime > max(os.path.getmtime(path), os.path.getctime(path))
-        return is_newer and bool(db.execute("SELECT 1 FROM sources WHERE progress NOT NULL").fetchone())
+def can_resume(name: str, command: str) -> bool:
+    with suppress(WebSearchError), open_database(name, "rw") as db:
+        if db.execute("SELECT command FROM draft").fetchone() == (command,):
+            check_integrity(db)
+            return True
     return False
 
 
@@ -7466,22 +7555,47 @@ def discard(name: str) -> None:
             os.remove(leftover)
 
 
+def while_busy(attempt: Callable[[], T]) -> T:
+    """Try again for a while, as long as another process is in the way."""
+    until = time.monotonic() + BUSY_SECONDS
+    while time.monotonic() < until:
+        with suppress(BlockingIOError, FileExistsError, FileNotFoundError, PermissionError):
+            return attempt()
+        time.sleep(0.01)
+    return attempt()
+
+
+def take_lock(name: str) -> ExitStack:
+    """Lock a file that is never replaced. The system lets go of it however the process ends."""
+    with ExitStack() as held:
+        if sys.platform == "win32":
+            held.callback(os.close, os.open(name, os.O_CREAT | os.O_EXCL | os.O_TEMPORARY))
+        else:
+            import fcntl
+
+            file = held.enter_context(open(name, "ab"))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike SQLite's lock, it outlasts other uses of the file
+            if not os.path.samestat(os.fstat(file.fileno()), os.stat(name)):
+                raise BlockingIOError  # its last holder removed it after we had opened it
+            held.callback(discard, name)
+        return held.pop_all()
+
+
 @contextmanager
-def updating(path: str) -> Iterator[Draft]:
+def updating(path: str, command: object = None) -> Iterator[Draft]:
+    """Hold the index's lock, yield a draft of it, and publish that if it is wanted and all went well."""
     path = os.path.realpath(path)
     name = path + ".partial"
+    lock = name + "-lock"
     try:
-        with ExitStack() as leftovers, open_database(path, "rwc") as lock:
-            if os.path.getsize(path):
-                format_of(lock, path)
-            lock.executescript("PRAGMA journal_mode = OFF; BEGIN IMMEDIATE")  # keeps other writers out, lets readers in
+        with while_busy(partial(take_lock, lock)), ExitStack() as leftovers:
             leftovers.callback(discard, name)
-            leftovers.callback(lambda: None if os.path.getsize(path) else discard(path))
-            if not (is_resumed := can_resume(path, name)):
+            key = digest_of(repr([command, IndexFile(path).version(), __version__]))
+            if not (is_resumed := can_resume(name, key)):
                 discard(name)
                 os.close(os.open(name, os.O_CREAT | os.O_EXCL, 0o600))
             with open_database(name, "rw") as db:
-                draft = Draft(path, db)
+                draft = Draft(path, os.stat(path if os.path.exists(path) else lock), db, key)
                 draft.start(is_resumed)
                 try:
                     yield draft
@@ -7490,9 +7604,8 @@ def updating(path: str) -> Iterator[Draft]:
                     raise
                 if draft.is_wanted:
                     draft.publish(name)
-                    if os.name == "nt":  # Windows cannot replace a file that is open
-                        lock.close()
-                    os.replace(name, path)
+    except (BlockingIOError, FileExistsError):
+        raise WebSearchError("setup", f"Another run is updating {path}. Wait for that one to finish.") from None
     except OSError as error:
         raise WebSearchError("setup", f"The index {path} was not changed: {error}. Mend that and run again.") from None
 
@@ -7515,32 +7628,41 @@ def notice_in(url: str, old: str, new: str) -> Iterator[str]:
             yield " ".join(words)
 
 
+def is_much(part: int, whole: int) -> bool:
+    return part > 2 and part > whole / 4
+
+
 class Update:
-    def __init__(self, draft: Draft, name: str, options: SourceOptions, network: Network, progress: Progress) -> None:
+    """One source's update. A subclass's `read` meets the URLs, and `finish` decides."""
+
+    def __init__(self, draft: Draft, name: str, options: SourceOptions, config: Config, progress: Progress) -> None:
         self.draft = draft
         self.db = draft.db
         self.name = name
         self.options = options
-        self.network = network
+        self.config = config
         self.progress = progress
         self.next_report = time.monotonic() + PROGRESS_SECONDS
-        rows = self.db.execute("SELECT url, stamp, digest, source FROM pages WHERE NOT pending").fetchall()
-        self.stamps = {url: stamp for url, stamp, _, _ in rows}
+        place = (urljoin(name, "/") if name.startswith("http") else name).rstrip("/")  # other sources may overlap
+        sql = "SELECT url, stamp, digest, source FROM pages WHERE NOT pending AND (source = ? OR url BETWEEN ? AND ?)"
+        rows = self.db.execute(sql, [name, place, place + "/\uffff"]).fetchall()
+        self.stamps = {url: stamp for url, stamp, _, source in rows if source != OWN_PAGES}
         self.digests = {url: digest for url, _, digest, _ in rows}
-        self.sources = {url: source for url, _, _, source in rows}
-        self.owned = {url for url, source in self.sources.items() if source == name}
+        self.owned = {url for url, _, _, source in rows if source == name}
         self.outcomes: dict[str, str] = {}
         self.reasons: dict[str, str] = {}  # why a place was skipped
         self.aliases: dict[str, str] = {}  # other URLs that lead to a page
         self.rewritten: dict[str, list[str]] = {}  # for each changed page, digests that an outage notice would share
-
-    def read(self) -> None:
-        raise NotImplementedError
+        self.problems: list[str] = []  # why the update is not complete
 
     def skip(self, url: str, reason: str, outcome: str = LEFT_OUT) -> None:
         if self.outcomes.get(url) != KEPT:  # a redirect may have led there while its own request was failing
             self.reasons[url] = reason
             self.outcomes[url] = outcome
+
+    def fail(self, url: str, error: WebSearchError) -> None:
+        is_of_the_file = error.kind in ("unreadable", "too_large")
+        self.skip(url, error.message, GONE if error.is_withdrawn else NOT_READ if is_of_the_file else FAILED)
 
     def skip_by_glob(self, url: str, below: str, whole: str, is_page: bool = True) -> bool:
         if matches_any(below, whole, self.options.exclude):
@@ -7550,9 +7672,10 @@ class Update:
         return url in self.reasons
 
     def entry(self, response: Response, path: str, stamp: str, job: Deadline) -> tuple[Entry, Document]:
-        config = self.network.config
-        response = response._replace(url=without_fragment(response.url))
+        config = self.config
         page, document = read_response(response, FetchOptions(), config, job)
+        if len(page.content) > MAX_TEXT:
+            raise WebSearchError("too_large", f"Its text is over the limit of {MAX_TEXT:,} characters. Split it.")
         menus = parse_html("<hr>".join(document.menus), "", job)
         for tag in LINK_TAGS:
             document.found[tag] += menus.found[tag]
@@ -7560,12 +7683,15 @@ class Update:
         page = page._replace(title=page.title or one_line(file_name(page.url)))
         return Entry(page, config.mask(document.html), dropped, (), stamp, config.mask(path)), document
 
+    def stored(self, url: str) -> tuple[str, str]:
+        """The title and the text of the newest copy of a page."""
+        sql = "SELECT title, content FROM pages JOIN copies USING (id) WHERE url = ? ORDER BY pending DESC"
+        return self.db.execute(sql, [url]).fetchone() or ("", "")
+
     def note_rewrite(self, url: str, entry: Entry) -> None:
         if self.digests.get(url) not in (None, entry.digest()):
-            sql = "SELECT content FROM pages JOIN copies USING (id) WHERE url = ? AND NOT pending"
-            (old,) = self.db.execute(sql, [url]).fetchone()
-            texts = {entry.page.content, *notice_in(url, old, entry.page.content)}
-            self.rewritten[url] = list(map(digest_of, texts))
+            texts = {entry.page.content, *notice_in(url, self.stored(url)[1], entry.page.content)}
+            self.rewritten.setdefault(url, list(map(digest_of, texts)))
 
     def store(self, entry: Entry) -> None:
         self.outcomes[entry.page.url] = KEPT
@@ -7584,34 +7710,39 @@ class Update:
         removed = {url for url in gone if self.digests[url] not in surviving} - overwritten
         lost = len(removed) + len(overwritten)
         size = len(self.owned | gone | overwritten)
-        if not (lost > 2 and lost > size / 4) and not (lost and not surviving):
+        if not is_much(lost, size) and not (lost and not surviving):
             return ""
         example = min(removed or overwritten)
         why = self.reasons.get(example, "It is no longer there.") if removed else "It has the same text as others."
         seen = f"would remove {len(removed):,} of its {size:,} pages, and overwrite {len(overwritten):,} with one text"
         return f"{self.name} stays as it was: the update {seen}. For example {example}: {why}"
 
-    def finish(self, accept_removals: bool, verbose: bool) -> tuple[str, bool]:
+    def finish(self, accept_removals: bool) -> tuple[str, bool]:
         """Accept the update or throw it away. Gives a report, and whether all went well."""
         gone = {url for url in self.digests if self.outcomes.get(url) == GONE}
         gone |= {url for url in self.owned if self.outcomes.get(url) == LEFT_OUT}
         fresh = dict(self.db.execute("SELECT url, digest FROM pages WHERE pending AND source = ?", [self.name]))
         kept = [url for url, outcome in self.outcomes.items() if outcome == KEPT]
+        failed = Counter(self.outcomes.values())[FAILED]
+        if failed > len(kept) or is_much(failed, failed + len(kept)):
+            self.problems.append(f"{failed:,} pages could not be read, for the reasons below.")
+            gone = {url for url in gone if url not in self.reasons or accept_removals}  # refusals may pass with it
         is_accepted = bool(kept or gone)
         lines = [f"{self.name}: stored {len(kept):,} pages, skipped {len(self.reasons):,}."]
         if not accept_removals and (losses := self.losses(gone, fresh)):
             lines = [losses, "  If that is right, run again with --accept-removals."]
             is_accepted = False
         elif self.owned or gone:
-            failed = len(self.owned - gone - set(kept))
+            older = len(self.owned - gone - set(kept))
             lines.append(
-                f"  {len(fresh):,} are new or changed, {len(gone):,} were removed, {failed:,} older copies were kept."
+                f"  {len(fresh):,} are new or changed, {len(gone):,} were removed, {older:,} older copies were kept."
             )
         if is_accepted:
             self.accept(gone | (fresh.keys() & kept), kept)
         self.draft.remove("pending AND source = ?", self.name)
         self.db.execute("UPDATE sources SET progress = NULL WHERE name = ?", [self.name])
-        return "\n".join([*lines, *self.skipped(verbose)]), is_accepted
+        lines += [f"  Not complete: {problem}" for problem in self.problems]
+        return "\n".join([*lines, *self.skipped()]), is_accepted and not self.problems
 
     def accept(self, replaced: Iterable[str], kept: Iterable[str]) -> None:
         for url in replaced:
@@ -7620,15 +7751,17 @@ class Update:
         self.db.executemany(sql, ((self.name, url, self.name) for url in kept))
         aliases = {url: url for url in kept if url not in self.digests} | self.aliases
         for url, page in aliases.items():
-            insert(self.db, "aliases", page_identity(self.network.config.mask(url)), page)
-        insert(self.db, "sources", self.name, json.dumps(self.options._asdict()), date.today().isoformat(), None)
+            insert(self.db, "aliases", page_identity(self.config.mask(url)), page)
+        (last,) = self.db.execute("SELECT max(updated) FROM sources WHERE name = ?", [self.name]).fetchone()
+        updated = last if last and self.problems else date.today().isoformat()
+        insert(self.db, "sources", self.name, json.dumps(self.options._asdict()), updated, None)
         self.draft.is_wanted = True
 
-    def skipped(self, verbose: bool) -> list[str]:
+    def skipped(self) -> list[str]:
         places = defaultdict(list)
         for place, reason in self.reasons.items():
             places[SIZE_IN_MESSAGE.sub("", reason)].append(place)
-        if verbose:
+        if self.config.verbose:
             return [f"  Skipped {place}: {reason}" for place, reason in self.reasons.items()]
         lines = [f"  Skipped {len(urls):,}, such as {urls[0]}: {reason}" for reason, urls in places.items()]
         return [*lines, "  --verbose lists each one."] if len(self.reasons) > len(places) else lines
@@ -7639,11 +7772,14 @@ NEVER_READ = {
         r"(?i)\..*|node_modules|__pycache__|__macosx|[$#@]?recycle(?:[. ]?bin|[dr])|[#@]recycle|network trash folder"
         r"|system volume information|[#~]snapshot|@recently-snapshot|bower_components"
     ),
-    "It is a lock file or a temporary file.": pattern(r"(?i)~\$.*|.*~|.*\.(?:tmp|partial(?:-journal)?)|desktop\.ini"),
+    "It is a lock file or a temporary file.": pattern(
+        r"(?i)~\$.*|.*~|.*\.(?:tmp|partial(?:-journal|-lock)?)|desktop\.ini"
+    ),
     "It usually holds secrets.": pattern(
         r"(?i).*\.(?:env|pem|key|p12|pfx|ppk|jks|kdbx|keytab|tfstate|tfvars|ovpn)(?:\.(?:\d+|bak|old|local|backup|json))*"
         r"|id_(?:rsa|dsa|ecdsa|ed25519)\w*|_netrc|htpasswd|kubeconfig|pgpass\.conf|wp-config\.php"
         r"|credentials|secrets?|client_secret.*|(?:secret|password|credential)s?\.(?:txt|xlsx?|ods)"
+        r"|(?:\w+[ _])?passwords[\d ()_-]*(?:\.(?!html?$)\w+)?"
         r"|(?:.*[._-])?(?:secret|password|credential|accesskey)s?(?:\.\w+)?\.(?:json|ya?ml|toml|ini|csv|xml|properties)"
     ),
 }
@@ -7661,6 +7797,9 @@ def unfit_name(names: Sequence[str]) -> str:
 
 
 def unfit_text(page: Page) -> str:
+    """Why a page's text is never stored, or ''."""
+    if not page.content.strip():
+        return "It has no text."
     return "It holds a private key." if PRIVATE_KEY.search(page.content) else ""
 
 
@@ -7674,41 +7813,58 @@ def path_of(url: str) -> str:
     return os.path.normpath(path[1:] if os.name == "nt" and not host else path)
 
 
+class FolderItem(NamedTuple):
+    """A file or a folder of a source."""
+
+    path: str
+    url: str
+    below: str  # its path below the source
+    guards: tuple[
+        os.stat_result, ...
+    ]  # of the folders above it, which restrict the index once it holds a page of theirs
+
+    def inner(self, name: str, status: os.stat_result) -> FolderItem:
+        url = f"{self.url}/{quote(os.fsencode(name))}"
+        return FolderItem(os.path.join(self.path, name), url, f"{self.below}/{name}", (*self.guards, status))
+
+
 class FolderUpdate(Update):
     def read(self) -> None:
         root = path_of(self.name)
-        self.draft.remove("pending AND source = ?", self.name)
         self.inside = os.path.join(os.path.realpath(root), "")
-        rows = self.db.execute("SELECT url, stamp, reason FROM unreadable WHERE source = ?", [self.name])
-        self.unreadable = {(url, stamp): reason for url, stamp, reason in rows}
+        # Files that cannot be read are remembered by a digest, since their names may be closed to the index's readers.
+        self.unreadable = dict(self.db.execute("SELECT url, reason FROM unreadable WHERE source = ?", [self.name]))
         self.db.execute("DELETE FROM unreadable WHERE source = ?", [self.name])
-        prefix = (self.options.address or self.name).rstrip("/")
-        for folder in imported("pathlib").Path(self.inside).parents:  # those above the index too guard it already
-            if not self.draft.path.startswith(os.path.join(folder, "")) and folder.exists():
-                self.draft.restrict(folder.stat())
-        self.visit(root, prefix, "")
+        above = imported("pathlib").Path(self.inside).parents
+        # Those that are above the index too guard it already.
+        guards = [folder for folder in above if not self.draft.path.startswith(os.path.join(folder, ""))]
+        statuses = tuple(folder.stat() for folder in guards if os.path.exists(folder))
+        waiting = [FolderItem(root, (self.options.address or self.name).rstrip("/"), "", statuses)]
+        while waiting:
+            waiting += self.visit(waiting.pop())
         unseen = tuple(url + "/" for url, outcome in self.outcomes.items() if outcome == FAILED)
         for url in self.digests.keys() - self.outcomes.keys():
             is_lost = url.startswith(self.name + "/") and not os.path.lexists(path_of(url))  # stored by another source
             if (url in self.owned or is_lost) and not url.startswith(unseen):
                 self.outcomes[url] = GONE
 
-    def visit(self, path: str, url: str, below: str) -> None:
+    def visit(self, place: FolderItem) -> list[FolderItem]:
+        """Read a file, or give what a folder holds, last first."""
         self.tick()
+        path, url, below, _ = place
         try:
             status = os.stat(path)
             is_folder = stat.S_ISDIR(status.st_mode)
-            if below and self.leaves_out(path, url, below, is_folder):
-                return
+            if path == self.draft.path or (below and self.leaves_out(path, url, below, is_folder)):
+                return []
             if is_folder:
-                self.draft.restrict(status)
-                for name in sorted(os.listdir(path)):
-                    self.visit(os.path.join(path, name), f"{url}/{quote(os.fsencode(name))}", f"{below}/{name}")
-            elif stat.S_ISREG(status.st_mode):
-                self.read_file(path, url, well_formed(below or os.path.basename(path)), status)
+                return [place.inner(name, status) for name in sorted(os.listdir(path), reverse=True)]
+            if stat.S_ISREG(status.st_mode):
+                self.read_file(place, status)
         except OSError as error:
             is_withdrawn = below and isinstance(error, (FileNotFoundError, PermissionError))
             self.skip(url, f"{error.strerror}.", GONE if is_withdrawn else FAILED)
+        return []
 
     def leaves_out(self, path: str, url: str, below: str, is_folder: bool) -> bool:
         names = [os.path.basename(path)]
@@ -7719,83 +7875,137 @@ class FolderUpdate(Update):
             names += target.removeprefix(self.inside).split(os.sep)
         if reason := unfit_name(names):
             self.skip(url, reason)
-        elif not is_folder and NOT_PAGES.fullmatch(names[0]) and suffix_of(url) not in self.network.config.readers:
+        elif not is_folder and NOT_PAGES.fullmatch(names[0]) and suffix_of(url) not in self.config.readers:
             self.skip(url, NOT_A_PAGE)
         return self.skip_by_glob(url, below, path, is_page=not is_folder)
 
-    def read_file(self, path: str, url: str, below: str, status: os.stat_result) -> None:
-        stamp = f"{status.st_size} {status.st_mtime_ns}"
+    def read_file(self, place: FolderItem, status: os.stat_result) -> None:
+        url = place.url
+        stamp = stamp_of(status)
+        attempt = digest_of(f"{url} {stamp} {__version__} {sorted(self.config.readers)}")
         try:
-            if reason := self.unreadable.get((url, stamp)):
+            if reason := self.unreadable.get(attempt):
                 raise WebSearchError("unreadable", reason)
-            if self.stamps.get(url) != stamp:
-                self.read_changed(path, url, below, status.st_size, stamp)
+            if self.stamps.get(url) != stamp or not os.access(place.path, os.R_OK):
+                entry = self.read_changed(place, status)
+                self.note_rewrite(url, entry)
+                self.store(entry)
             self.outcomes[url] = KEPT
         except WebSearchError as error:
-            self.skip(url, error.message, GONE if error.kind == "refused" or error.status in WITHDRAWN else FAILED)
-            if error.kind == "unreadable" and not error.status and not self.network.config.readers:
-                insert(self.db, "unreadable", url, self.name, stamp, error.message)
+            self.fail(url, error)
+            if self.outcomes[url] == NOT_READ:
+                insert(self.db, "unreadable", attempt, self.name, "", error.message)
         if self.outcomes[url] == KEPT or url in self.digests:
-            self.draft.restrict(status)
+            for guard in (*place.guards, status):
+                self.draft.restrict(guard)
 
-    def read_changed(self, path: str, url: str, below: str, size: int, stamp: str) -> None:
-        if size > MAX_FILE:
+    def read_changed(self, place: FolderItem, status: os.stat_result) -> Entry:
+        if status.st_size > MAX_FILE:
             raise too_large(MAX_FILE)
-        label = FILE_LABELS.get(suffix_of(url), "text/x-any")
-        with open(path, "rb") as file:
-            response = Response(url, 200, {"content-type": label}, file.read(size))
-        job = Deadline()
-        with job.held:
-            entry = self.entry(response, below, stamp, job)[0]
+        label = FILE_LABELS.get(suffix_of(place.url), "text/x-any")
+        below = well_formed(place.below or os.path.basename(place.path))
+        with open(place.path, "rb") as file:
+            response = Response(place.url, 200, {"content-type": label}, file.read(status.st_size))
+        with reporting_bugs():
+            entry = self.entry(response, below, stamp_of(status), Deadline())[0]
         page = entry.page
-        if page.obstacle or not page.content.strip():
-            raise WebSearchError("refused", OBSTACLES.get(page.obstacle, "It has no text."))
-        if reason := unfit_text(page):
-            raise WebSearchError("refused", reason)
-        self.note_rewrite(url, entry)
-        self.store(entry)
+        if reason := OBSTACLES.get(page.obstacle) or unfit_text(page):
+            raise WebSearchError("unreadable", reason, is_withdrawn=True)
+        return entry
 
 
 CRAWL_REQUESTS = 4  # at a time
 MAX_SITEMAPS = 1000
 MAX_SITEMAP = 50 * MB
 MAX_SILENCES = 20  # after this many pages in a row without an answer, a site is taken to be down
-VERSION = pattern(r"(?i)[vr]|ver|\w*(?:version|rev|print)\w*")  # parameters that give another state of a page
+MAX_WASTE = 5  # URLs of one shape that may give nothing new before the rest are left, unless one has been of use
 PAGING = word_set("page p paged start offset from pagefrom")
+OLD_REVISION = pattern(r"(?i)[?&;](?:rev|revision|oldid|pageversion)\d?=")
+SESSION_ID = pattern(r"(?i)(?:;|(?<=[?&]))(?:\w*sess(?:ion)?_?id|sid)=[\w.*!-]{16,}&?")
+FIGURE_IN_URL = pattern(r"[^/?&=]*\d[^/?&=]*")
+GLOB_START = pattern(r"^([^/?]*(?:/|\?[^=]*=)).*")  # up to the first folder's end, or the first parameter's value
+END_OF_PART = pattern(r"[/?&]")
+MARKDOWN_TARGET = pattern(r"(?m)(?:\]\(|^ {0,3}\[[^]\n]{1,200}\]:)\s*<?([^\s()<>]+)")
 ROBOTS_TOKEN = pattern(r"(?i)(?:\b([\w-]{1,40}): ?)?\b(noindex|nofollow|none)\b")
+SITEMAP_START = pattern(r"(?s)\W*(?:<\?[^>]*>\s*|<!--.*?-->\s*){0,9}<(?:\w+:)?(?:urlset|sitemapindex)\b|\x1f\x8b")
 SITEMAP_INDEX = pattern(r"<(?:\w+:)?sitemapindex")
 SITEMAP_ADDRESS = pattern(
     r"""(?m)<(?!image:|video:)(?:\w+:)?(?:loc|link)(?:\s+xmlns[^<>]*)?>\s*(?:<!\[CDATA\[\s*)?([^<\s]+?)(?:\s*\]\]>)?\s*</"""
     r"""|<(?:\w+:)?link\s(?![^<>]*rel=["'](?!alternate))[^<>]*?href=["']([^"']+)|^\W{0,3}(https?://[^<\s]+)\s*$"""
 )
+# What an element says of itself when its link acts: for each kind of attribute, the values that mean so.
+ACTION_ATTRIBUTES = {
+    pattern("rel"): pattern(r"(?i)\bnofollow"),
+    pattern(r".*-(?:method|verb)"): pattern(r"(?i)^(?:post|put|patch|delete)$"),
+    pattern(r".*-confirm.*|.*hx-(?:post|put|patch|delete)|data-(?:post|remote)(?:-url)?"): pattern("^(?!false$)"),
+    pattern("onclick"): pattern(r"(?i)confirm"),
+}
+SIGN_OUT_WORDS = pattern(rf"(?i)\W*(?:{SIGN_OUT})\W*(?:\(.*)?")  # perhaps with a user's name
+ID_IN_URL = pattern(r"[=/]\d+(?:$|[&/])")
+NOT_NAMED = "With a login, only the start page, the sitemap's pages and what --include names are requested."
 
 
-def parameters_of(url: str) -> set[tuple[str, str]]:
-    return set(parse_qsl(urlsplit(url).query, True))
+def is_marked_as_action(link: Node, url: str) -> bool:
+    """Whether a link shows that it acts: by an attribute, as a sign-out, or as a destroying verb on an id."""
+    words = one_line(link.text(), 100)
+    if SIGN_OUT_WORDS.fullmatch(words) or (words.lower() in DESTROYING_VERBS and ID_IN_URL.search(url)):
+        return True
+    rules = ACTION_ATTRIBUTES.items()
+    return any(
+        key.fullmatch(name) and value.search(link.get(name)) for name in link.attributes() for key, value in rules
+    )
 
 
-def is_view_of(url: str, other: str) -> bool:
-    """Whether a URL only adds parameters to another, and is not its next page."""
-    added = {name.lower() for name, _ in parameters_of(url) - parameters_of(other)}
-    is_same_path = url.partition("?")[0] == other.partition("?")[0]
-    return is_same_path and parameters_of(url) > parameters_of(other) and PAGING.isdisjoint(added)
+def crawl_address(link: str) -> str:
+    """A link in one spelling, without its fragment or a session id. '' if it is malformed, or not to a site."""
+    with suppress(WebSearchError):
+        return SESSION_ID.sub("", without_fragment(clean_url(link))).rstrip("?&") if "://" in link else ""
+    return ""
+
+
+def shape_of(url: str) -> str:
+    """What the months of a calendar, or the tickets of a tracker, have in common."""
+    return FIGURE_IN_URL.sub("#", url)
+
+
+def shorter_addresses(url: str) -> list[str]:
+    """The addresses that this one extends. The next page of a list or of a thread is no view of the first."""
+    path, _, query = url.partition("?")
+    parameters = query.split("&")
+    if parameters[-1].partition("=")[0].lower() in PAGING:
+        return []
+    starts = [url[:end] for found in END_OF_PART.finditer(url, url.find("//") + 2) for end in found.span()]
+    return [address for address in [*starts, *(f"{path}?{one}" for one in parameters)] if address != url]
+
+
+def repeats_text(url: str, text: str, other: str) -> bool:
+    """Whether most of a page's text is in another. Links, figures and the words of its own address do not count."""
+    own = set(wording(unquote(url)))
+
+    def pairs_in(content: str) -> set[tuple[str, str]]:
+        words = [word for word in wording(LINK.sub("", content)) if word not in own]
+        return set(zip(words, words[1:]))
+
+    pairs = pairs_in(text)
+    return len(pairs & pairs_in(other)) > len(pairs) / 2
 
 
 class Visit(NamedTuple):
-    """What one URL gave. `entry` is None if the stored copy is still current."""
+    """What one URL gave. `entry` is None if the stored copy is still current, or if it is a sitemap."""
 
     entry: Entry | None
     detoured: bool = False
     canonical: str = ""
     marks: frozenset[str] = frozenset()  # noindex, nofollow
     actions: Sequence[str] = ()  # links that are marked as such
+    is_sitemap: bool = False
 
 
 def links_in(document: Document, page: Page) -> tuple[list[str], list[str]]:
     """Those that may be followed, and those that are marked as actions."""
     base = document.base(page.url)
     if not document.html:
-        return [join_url(base, target[2:-1]) for target in LINK_TARGET.findall(page.content)], []
+        return [join_url(base, target) for target in MARKDOWN_TARGET.findall(page.content)], []
     plain: list[str] = []
     marked: list[str] = []
     for node in (node for tag in LINK_TAGS for node in document.found[tag]):
@@ -7811,15 +8021,22 @@ def robots_marks(document: Document, header: str) -> frozenset[str]:
     return word_set("noindex nofollow") if "none" in marks else marks
 
 
+def suggested_globs(addresses: Iterable[str]) -> str:
+    """Patterns for the commonest kinds among addresses below a site's folder."""
+    kinds = Counter(GLOB_START.sub(r"\1*", address) for address in addresses)
+    return " ".join(f"--include '{glob}'" for glob, _ in kinds.most_common(6) if "'" not in glob)
+
+
 class CrawlDownloader(Downloader):
-    def __init__(self, network: Network, objection: Callable[[str], str]) -> None:
+    def __init__(self, network: Network, pacer: Pacer, objection: Callable[[str], str]) -> None:
         super().__init__(network, network.config.user_agent or OWN_AGENT, True, refresh_target)
-        self.objection = objection
-        self.pacer = Pacer()
+        self.pacer = pacer
+        self.judge = objection
+
+    def objection(self, url: str) -> str:
+        return self.judge(url)
 
     def check(self, url: str, detoured: bool, deadline: Deadline) -> None:
-        if reason := self.objection(url):
-            raise WebSearchError("refused", f"Refused: it redirects. {reason}", 0 if detoured else 301)
         super().check(url, detoured, deadline)
         if delay := self.robots(url, deadline).delay:
             self.pacer.calls = 1
@@ -7827,43 +8044,95 @@ class CrawlDownloader(Downloader):
         self.pacer.wait_turn(deadline)
 
 
-class Crawl(Update):
-    """Follows links and sitemaps under the start URL's own site and folder."""
+class CrawlState:
+    """What a crawl knows besides each URL's outcome. All of it is JSON, so that an interrupted crawl can go on."""
 
-    SAVED = ("outcomes", "reasons", "aliases", "rewritten", "texts", "canonicals", "folder", "blanket_marks", "listed")
+    def __init__(self) -> None:
+        self.folder = ""  # the URL that all pages start with, once the start page is known
+        self.requests = 0
+        self.has_all_sitemaps = True
+        self.blanket_marks: list[str] = []  # those that even the start page has, and that so say nothing
+        self.listed: dict[str, bool] = {}  # the page_identity of each page in the sitemaps
+        self.texts: dict[str, str] = {}  # the first URL to give each text, by its digest
+        self.canonicals: dict[str, str] = {}  # for each page that was stored, the URL that it names as its true one
+        self.waste: dict[str, float] = {}  # for each shape of URL, how many gave nothing new
+        self.passed_over: dict[str, str] = {}  # links that were not followed, though another may yet lead there
+
+
+class Crawl(Update):
+    """Follows links and sitemaps under the start URL's own site and folder. URLs of different shapes take turns."""
+
+    def __init__(self, draft: Draft, name: str, options: SourceOptions, config: Config, progress: Progress) -> None:
+        super().__init__(draft, name, options, config, progress)
+        self.network = Network(config, name)
+        self.pacer = Pacer()
+        self.downloader = CrawlDownloader(self.network, self.pacer, self.objection)
+        self.state = CrawlState()
+        self.waiting: OrderedDict[str, deque[str]] = OrderedDict()  # by shape; the first shape has the next turn
+        self.silences = 0
+
+    def ledgers(self) -> list[dict[str, Any]]:
+        return [self.outcomes, self.reasons, self.aliases, self.rewritten, vars(self.state)]
 
     def read(self) -> None:
-        network = self.network
-        self.downloader = CrawlDownloader(network, self.objection)
-        self.has_login = bool(network.operator_headers(self.name))
-        network.certified.rules += HostList([urlsplit(self.name).netloc], "", subdomains=False).rules
-        self.draft.mode &= 0o700 if self.has_login or network.config.client_cert else 0o777
-        self.outcomes = {self.name: WAITING_URL}
-        self.texts: dict[str, str] = {}  # the first URL to give each text, by its digest
-        self.canonicals: dict[str, str] = {}  # for pages that name another URL as their true one
-        self.folder = ""  # the URL that all pages start with, once the start page is known
-        self.blanket_marks: list[str] = []  # those that even the start page has, and that so say nothing
-        self.listed: dict[str, bool] = {}  # pages of the sitemaps that look like actions
-        self.passed_over: dict[str, str] = {}
-        self.silences = 0
+        self.outcomes[self.name] = WAITING_URL
         (saved,) = self.db.execute("SELECT max(progress) FROM sources WHERE name = ?", [self.name]).fetchone()
-        for name in self.SAVED if saved else ():
-            setattr(self, name, json.loads(saved)[name])
-        self.waiting = deque(url for url, outcome in self.outcomes.items() if outcome == WAITING_URL)
-        self.run(network.config.max_pages - Counter(self.outcomes.values())[KEPT])
-        self.fold_copies()
-        self.reasons |= {url: reason for url, reason in self.passed_over.items() if url not in self.outcomes}
+        for ledger, entries in zip(self.ledgers(), json.loads(saved or "[]")):
+            ledger.update(entries)
+        for url in [url for url, outcome in self.outcomes.items() if outcome == WAITING_URL]:
+            self.enqueue(url)
+        self.run()
+        self.follow(self.stamps)  # the older pages that no link led to come last, so that they crowd out no new one
+        self.run()
+        for url in list(self.state.canonicals):  # a view may have come before its page
+            self.skip_as_view(url, *self.stored(url))
+        self.conclude()
 
-    def run(self, room: int) -> None:
+    def conclude(self) -> None:
+        """Say what was left undone."""
+        if left := [url for url, outcome in self.outcomes.items() if outcome == WAITING_URL]:
+            limit = f"The limit of {self.config.max_pages:,} pages was reached. Raise --max-pages, or use --exclude."
+            self.problems.append(
+                "The site stopped answering. Run again later." if self.silences >= MAX_SILENCES else limit
+            )
+            for url in left:
+                self.skip(url, "The crawl ended before its turn.", NOT_READ)
+        unnamed = [self.below(url) for url, reason in self.reasons.items() if reason == NOT_NAMED]
+        if unnamed and self.state.requests == 1:
+            self.problems.append(
+                f"Only the start page was read. {NOT_NAMED} Its links suggest: {suggested_globs(unnamed)}. Use an "
+                "account that can only read; --include '*' is your word that it can change nothing."
+            )
+        self.reasons |= {url: reason for url, reason in self.state.passed_over.items() if url not in self.outcomes}
+
+    def enqueue(self, url: str) -> None:
+        self.outcomes[url] = WAITING_URL
+        self.waiting.setdefault(shape_of(url), deque()).append(url)
+
+    def next_url(self) -> str:
+        """The URL whose turn it is, or '' if that one needs no request."""
+        shape, urls = self.waiting.popitem(last=False)
+        url = urls.popleft()
+        if urls:
+            self.waiting[shape] = urls
+        if self.is_spent(url) and page_identity(url) not in self.state.listed and url not in self.stamps:
+            self.skip(url, "Other addresses of its shape only repeated pages.")
+        return url if self.outcomes[url] == WAITING_URL else ""
+
+    def is_spent(self, url: str) -> bool:
+        return self.state.waste.get(shape_of(url), 0) >= MAX_WASTE
+
+    def may_go_on(self, running: int) -> bool:
+        return self.state.requests + running < self.config.max_pages and self.silences < MAX_SILENCES
+
+    def run(self) -> None:
         next_save = math.inf  # nothing is new
         pause = POLL_SECONDS
         with Jobs[Visit](Deadline()) as jobs:
-            while (may_start := self.waiting and room > 0 and self.silences < MAX_SILENCES) or jobs.running:
-                if may_start and len(jobs.running) < (1 if self.downloader.pacer.calls else CRAWL_REQUESTS):
-                    url = self.waiting.popleft()
-                    if self.outcomes[url] == WAITING_URL:
+            while (may_start := self.waiting and self.may_go_on(len(jobs.running))) or jobs.running:
+                if may_start and len(jobs.running) < (1 if self.pacer.calls else CRAWL_REQUESTS):
+                    if url := self.next_url():
                         jobs.start(url, partial(self.visit, url))
-                        room -= 1
                 elif time.monotonic() < next_save and jobs.wait(next_save - time.monotonic()):
                     self.take(*jobs.next())
                     self.tick()
@@ -7873,30 +8142,41 @@ class Crawl(Update):
                     self.save()
                     pause = max(POLL_SECONDS, 20 * (time.monotonic() - started))  # saving takes a twentieth at most
                     next_save = math.inf
-        limit = f"The limit of {self.network.config.max_pages:,} pages was reached (--max-pages)."
-        for url in (url for url in self.waiting if self.outcomes[url] == WAITING_URL):
-            self.skip(url, "The site stopped answering. Run again later." if room > 0 else limit, FAILED)
 
     def save(self) -> None:
-        """Commit the draft, so that an interrupted crawl goes on from here."""
-        state = json.dumps({name: getattr(self, name) for name in self.SAVED} | {"mode": self.draft.mode})
+        progress = self.config.mask(json.dumps(self.ledgers()))
         options = json.dumps(self.options._asdict())
         self.db.execute("INSERT OR IGNORE INTO sources VALUES (?, ?, NULL, NULL)", [self.name, options])
-        self.db.execute("UPDATE sources SET progress = ? WHERE name = ?", [self.network.config.mask(state), self.name])
-        self.db.executescript("BEGIN")  # which first commits
+        self.db.execute("UPDATE sources SET progress = ? WHERE name = ?", [progress, self.name])
+        self.draft.save()
 
     def is_inside(self, url: str) -> bool:
-        return unquote(url).startswith(unquote(self.folder))
+        path = unquote(url.partition("?")[0]) + "/"
+        return path.lower().startswith(unquote(self.state.folder).lower())  # many servers ignore case
+
+    def below(self, url: str) -> str:
+        """What globs are matched against. A path in a parameter must not pass for a part of the URL's own."""
+        path, mark, query = url.partition("?")
+        folder = unquote(self.state.folder or path.rpartition("/")[0])
+        return unquote(path)[len(folder) :] + mark + unquote(query).replace("/", "%2F").replace("\\", "%5C")
 
     def objection(self, url: str) -> str:
+        """Why a link or a redirect is not followed, or ''."""
+        url = crawl_address(url)
+        if url == self.name:
+            return ""
         if not self.is_inside(url):
-            return f"It is outside {self.folder}."
-        if without_fragment(url) != self.name and is_action(url, self.has_login, url in self.listed):
+            return f"It is outside {self.state.folder}."
+        if is_action(url) or OLD_REVISION.search(url) or "***" in url:  # stars stand for a login's key
             return "It is an action, an old version or a sign-out, not a page."
-        return ""
+        is_start = not self.state.folder  # the start page may redirect
+        if is_start or not self.network.has_login(url) or page_identity(url) in self.state.listed:
+            return ""
+        below = self.below(url)
+        return "" if matches_any(below, self.state.folder + below, self.options.include) else NOT_NAMED
 
     def download(self, downloader: Downloader, url: str, headers: Mapping[str, str], job: Deadline) -> Response:
-        pacer = self.downloader.pacer
+        pacer = self.pacer
 
         def attempt() -> Response:
             try:
@@ -7906,156 +8186,184 @@ class Crawl(Update):
                     pacer.close(error)
                 raise
 
-        patience = Deadline(MAX_FETCH_SECONDS + 9 * pacer.window, job)
-        return with_retries(attempt, patience, when=lambda error: error.status == 429 or error.retry_after > 0)
+        deadline = Deadline(MAX_FETCH_SECONDS + 9 * pacer.window, job)
+        return with_retries(attempt, deadline, when=lambda error: error.status == 429 or error.retry_after > 0)
 
     def visit(self, url: str, job: Deadline) -> Visit:
-        conditions = parse_json(self.stamps.get(url) or "{}") if self.folder else {}
-        response = self.download(self.downloader, url, HTML_FIRST | as_object(conditions), job)
+        is_start = not self.state.folder
+        conditions = {} if is_start else as_object(dig(parse_json(self.stamps.get(url, "")), "conditions"))
+        response = self.download(self.downloader, url, HTML_FIRST | conditions, job)
         if response.status == NOT_MODIFIED and "x-robots-tag" not in response.headers:
             return Visit(None)
         if response.status == NOT_MODIFIED:  # the text is the same, but what may be done with it may not be
             response = self.download(self.downloader, url, HTML_FIRST, job)
+        if is_start and SITEMAP_START.match(response.body[:CHUNK].decode("latin-1")):
+            return Visit(None, is_sitemap=True)
+        if response.has_login:
+            self.draft.mode &= 0o700
         headers = response.headers
-        mask = self.network.config.mask
-        stamp = present({"If-None-Match": headers.get("etag"), "If-Modified-Since": headers.get("last-modified")})
-        landed = mask(response.url)
-        path = unquote(landed).removeprefix(unquote(self.folder or landed.rpartition("/")[0]))
-        entry, document = self.entry(response, path, json.dumps(stamp) if stamp else "", job)
+        mask = self.config.mask
+        conditions = present({"If-None-Match": headers.get("etag"), "If-Modified-Since": headers.get("last-modified")})
+        response = response._replace(url=crawl_address(response.url))
+        entry, document = self.entry(response, self.below(response.url), json.dumps({"conditions": conditions}), job)
         page = entry.page
         named = (node.get("href") for node in document.found["link"] if node.get("rel").lower() == "canonical")
-        canonical = next((without_fragment(join_url(document.base(page.url), href)) for href in named), "")
+        canonical = next((crawl_address(join_url(document.base(page.url), href)) for href in named), "")
         marks = robots_marks(document, headers.get("x-robots-tag", ""))
         if canonical and page_identity(canonical) == page_identity(page.url):
             marks = frozenset()  # a wiki marks a page that was just edited, to deter spam, yet vouches for it
         links, actions = links_in(document, page)
-        entry = entry._replace(links=[link for link in dict.fromkeys(links) if mask(link) == link])
-        return Visit(entry, response.detoured, canonical, marks, actions)
+        links = [link for link in map(crawl_address, dict.fromkeys([canonical, *links])) if link and mask(link) == link]
+        return Visit(entry._replace(links=links), response.detoured, canonical, marks, actions)
 
     def take(self, url: str, visit: Visit | WebSearchError) -> None:
         is_silent = isinstance(visit, WebSearchError) and visit.kind in ("timeout", "network", "rate_limit")
         self.silences = self.silences + 1 if is_silent else 0
+        self.state.requests += 1
         links: Sequence[str] = ()
         if isinstance(visit, WebSearchError):
-            self.skip(url, visit.message, GONE if visit.status in WITHDRAWN else FAILED)
+            visit.is_withdrawn &= NOT_NAMED not in visit.message  # it has moved to where we may not look
+            self.fail(url, visit)
+        elif visit.is_sitemap:
+            self.outcomes[url] = LEFT_OUT
         elif visit.entry is None:
             self.outcomes[url] = KEPT
-            self.texts.setdefault(self.digests.get(url, ""), url)
+            self.state.texts.setdefault(self.digests.get(url, ""), url)
             sql = "SELECT links FROM copies JOIN pages USING (id) WHERE url = ?"
             links = [link for (text,) in self.db.execute(sql, [url]) for link in text.split("\n")]
         else:
             links = self.take_page(url, visit, visit.entry)
-        if not self.folder:
-            self.begin(visit.entry if isinstance(visit, Visit) and self.outcomes[url] != FAILED else None)
-        for link in links:
-            self.consider(link)
-        self.pass_over([link for link in links if not self.is_inside(link)], f"It is outside {self.folder}.")
+        if not self.state.folder:
+            self.begin(visit if isinstance(visit, Visit) else Visit(None))
+        self.follow(links)
 
     def take_page(self, url: str, visit: Visit, entry: Entry) -> Sequence[str]:
         """Store a page, or say why not. Gives the links to follow."""
         page = entry.page
+        state = self.state
         has_moved = page_identity(url) != page_identity(page.url)
-        is_elsewhere = not self.folder and self.owned and not page.url.startswith(urljoin(min(self.owned), "/"))
+        is_elsewhere = not state.folder and self.owned and not page.url.startswith(urljoin(min(self.owned), "/"))
         if visit.detoured and has_moved and (url in self.digests or is_elsewhere):
             self.skip(url, "It redirects elsewhere for the time being, so its older copy was kept.", FAILED)
             return ()
-        if not self.folder:
-            self.blanket_marks = sorted(visit.marks)
-        marks = visit.marks.difference(self.blanket_marks)
+        if not state.folder:
+            state.blanket_marks = sorted(visit.marks)
+        marks = visit.marks.difference(state.blanket_marks)
+        is_named = url == self.name and self.network.has_login(page.url)  # there, --include names further pages
         self.pass_over(visit.actions, "Its link is marked nofollow, or as an action.")
-        # These are stored with the page, and followed again while it is unchanged.
-        links = [link for link in entry.links if not (visit.marks and is_view_of(link, page.url))]
-        links = [] if "nofollow" in marks or page.obstacle == "login" else [visit.canonical, *links]
+        if "nofollow" in marks or page.obstacle == "login":
+            entry = entry._replace(links=())  # they are stored with the page, and followed again while it is unchanged
         if page.obstacle:
             self.skip(url, OBSTACLES[page.obstacle], FAILED)
         elif "noindex" in marks:
             self.skip(url, "It is marked noindex.", GONE)
-        elif not page.content.strip():
-            self.skip(url, "It has no text.", GONE if entry.html else FAILED)
+            return self.links_of_view(url, entry.links)
         elif reason := unfit_text(page) or ("" if entry.html else unfit_name(entry.path.split("/"))):
-            self.skip(url, reason, GONE)
-        elif not self.skip_by_glob(url, entry.path, unquote(url)):
-            stored_as = self.keep(url, entry._replace(links=links), visit.canonical)
-            if is_view_of(page.url, stored_as):
-                return ()  # the same page again, as with a session id, which would give each link anew
-        return links
+            self.skip(url, reason, GONE if entry.html or page.content else FAILED)
+        elif is_named or not self.skip_by_glob(url, entry.path, state.folder + entry.path):
+            return self.keep(url, entry, visit.canonical)
+        return entry.links
 
-    def pass_over(self, links: Iterable[str], reason: str) -> None:
-        """Note links on this site that are not followed. Another page may yet lead there."""
-        site = urljoin(self.folder or self.name, "/")
-        self.passed_over |= {link: reason for link in links if link.startswith(site)}
-
-    def keep(self, url: str, entry: Entry, canonical: str) -> str:
-        """Store each text once, and lead the other URLs that gave it there. Gives the URL that it is stored under."""
-        landed = entry.page.url
+    def keep(self, url: str, entry: Entry, canonical: str) -> Sequence[str]:
+        """Store each text once, and lead the other URLs that gave it there. Gives the links to follow."""
+        page = entry.page
         self.note_rewrite(url, entry)
-        first = self.texts.setdefault(entry.digest(), landed)
-        if first == landed and self.outcomes.get(landed) != KEPT:
-            self.store(entry)
-            self.canonicals |= {landed: canonical} if canonical and canonical != landed else {}
-        for alias in {url, landed} - {first}:
+        first = self.state.texts.setdefault(entry.digest(), page.url)
+        for alias in {url, page.url} - {first}:
             self.aliases[alias] = first
             self.outcomes[alias] = GONE
-        return first
+        if first != page.url and shape_of(first) == shape_of(page.url):
+            return ()  # the same page again, as under a session id, which would give each link anew
+        if first == page.url and self.outcomes.get(first) != KEPT:
+            self.state.canonicals[first] = canonical
+            if not self.skip_as_view(first, page.title, page.content):
+                self.store(entry)
+                self.state.waste[shape_of(url)] = -math.inf
+                return entry.links
+        return self.links_of_view(url, entry.links)
 
-    def fold_copies(self) -> None:
-        """Believe rel=canonical only where the other page bears it out: some sites point every page at their home."""
-        sql = "SELECT title, content FROM pages JOIN copies USING (id) WHERE url = ? ORDER BY pending DESC"
-
-        def title_and_words(url: str) -> tuple[str, set[str]]:
-            title, text = self.db.execute(sql, [url]).fetchone()
-            return title, set(word_line(text).split())
-
-        for url, canonical in self.canonicals.items():
-            target = self.aliases.get(canonical, canonical)
-            if target == url or self.outcomes.get(target) != KEPT:
+    def skip_as_view(self, url: str, title: str, text: str) -> bool:
+        """Leave a page out if it repeats the title and most of the text of its canonical page, or a shorter address."""
+        for address in [self.state.canonicals[url], *shorter_addresses(url)]:
+            original = self.aliases.get(address, address)
+            if original == url or self.outcomes.get(original) != KEPT:
                 continue
-            title, words = title_and_words(url)
-            true_title, true_words = title_and_words(target)
-            is_version = is_view_of(url, target) and any(VERSION.fullmatch(name) for name, _ in parameters_of(url))
-            if title == true_title and (is_version or len(words & true_words) > 0.8 * len(words)):
+            true_title, true_text = self.stored(original)
+            if title == true_title and repeats_text(url, text, true_text):
                 self.draft.remove("url = ? AND pending", url)
-                self.rewritten.pop(url, None)
-                self.aliases |= {alias: target for alias, to in [*self.aliases.items(), (url, url)] if to == url}
-                self.outcomes[url] = GONE
+                self.outcomes[url] = LEFT_OUT
+                self.reasons[url] = "It is a view of another page, such as an older version or another order."
+                del self.state.canonicals[url]
+                return True
+        return False
 
-    def begin(self, start: Entry | None) -> None:
-        """The start page has answered, or failed. Fix the folder, and add the sitemaps' pages and the older ones."""
+    def links_of_view(self, url: str, links: Sequence[str]) -> Sequence[str]:
+        """A page that is not stored is of use if it leads to new ones, as a list does. Else only its sequels count."""
+        shape = shape_of(url)
+        path = url.partition("?")[0]
+        new = [link for link in links if link not in self.outcomes and not self.objection(link)]
+        others = (link for link in new if shape_of(link) != shape and not self.is_spent(link))
+        if any(link.partition("?")[0] != path or len(link.split("&")) == len(url.split("&")) for link in others):
+            self.state.waste[shape] = -math.inf
+            return links
+        self.state.waste[shape] = self.state.waste.get(shape, 0) + 1
+        return [link for link in new if shape_of(link) == shape]
+
+    def pass_over(self, links: Iterable[str], reason: str) -> None:
+        site = urljoin(self.state.folder or self.name, "/")
+        self.state.passed_over |= {link: reason for link in links if link.startswith(site)}
+
+    def begin(self, start: Visit) -> None:
+        """The start page has answered, or failed. Fix the folder, and add the sitemaps' pages."""
         levels = zip(*(url.split("/")[:-1] for url in self.owned))
         known = "".join(names[0] + "/" for names in takewhile(lambda names: len(set(names)) == 1, levels))
-        if start:
-            self.folder = start_folder(self.name, start.page.url, start.links)
+        if start.is_sitemap:
+            self.state.folder = urljoin(self.name, ".")
+        elif start.entry and (self.outcomes[self.name] != FAILED or start.entry.page.obstacle == "javascript"):
+            self.state.folder = start_folder(self.name, start.entry.page.url, start.entry.links)
         else:
-            self.folder = known if known.count("/") > 2 else self.name
-        listed = list(self.sitemap_links()) if start else []
-        self.listed = {url: True for url in listed if is_action(url, False)}
-        for url in listed + [url for url, source in self.sources.items() if source != OWN_PAGES]:
-            self.consider(url)
+            self.state.folder = known if known.count("/") > 2 else self.name.partition("?")[0]
+        if not self.silences:
+            listed = list(filter(None, map(crawl_address, self.sitemap_links(start.is_sitemap))))
+            self.state.listed = dict.fromkeys(map(page_identity, listed), True)
+            self.follow(filter(self.is_inside, listed))
 
-    def consider(self, link: str) -> None:
-        with suppress(WebSearchError):
-            url = link if link in self.outcomes else without_fragment(clean_url(link))
-            if url in self.outcomes or not self.is_inside(url):
-                return
-            below = unquote(url).removeprefix(unquote(self.folder))
-            if NOT_PAGES.fullmatch(urlsplit(url).path):
+    def follow(self, links: Iterable[str]) -> None:
+        for url in links:
+            if url in self.outcomes:
+                continue
+            below = self.below(url)
+            if not self.is_inside(url):
+                self.pass_over([url], f"It is outside {self.state.folder}.")
+            elif NOT_PAGES.fullmatch(urlsplit(url).path):
                 self.pass_over([url], NOT_A_PAGE)
+            elif self.skip_by_glob(url, below, self.state.folder + below, is_page=False):
+                continue
             elif reason := self.objection(url):
-                self.skip(url, reason)
-            elif not self.skip_by_glob(url, below, unquote(url), is_page=False):
-                self.outcomes[url] = WAITING_URL
-                self.waiting.append(url)
+                self.skip(url, reason, NOT_READ if reason == NOT_NAMED and self.may_stay(url) else LEFT_OUT)
+            else:
+                self.enqueue(url)
 
-    def sitemap_links(self) -> Iterator[str]:
-        site = urljoin(self.folder, "/")
-        downloader = CrawlDownloader(
-            self.network, lambda url: "It is an action." * is_action(url, self.has_login, True)
-        )
+    def may_stay(self, url: str) -> bool:
+        """Whether the copy of a page that may not be requested stays.
+
+        It goes when the sitemap or --include has ceased to name it, unless a release before 3.0 stored it.
+        """
+        has_sitemap = self.state.listed and self.state.has_all_sitemaps
+        return "conditions" not in self.stamps.get(url, "") or not (self.options.include or has_sitemap)
+
+    def sitemap_links(self, is_source: bool) -> Iterator[str]:
+        folder = self.state.folder
+        site = urljoin(folder, "/")
+        downloader = CrawlDownloader(self.network, self.pacer, lambda url: "It is an action." if is_action(url) else "")
         downloader.limit = MAX_SITEMAP
-        downloader.pacer = self.downloader.pacer
         downloader.robots_files = self.downloader.robots_files
-        named = [join_url(site, address) for address in downloader.robots(site, Deadline(FETCH_SECONDS)).sitemaps]
-        guessed = [self.folder + "sitemap.xml", site + "sitemap.xml"]
+        named, guessed = [self.name], []
+        if not is_source:
+            guessed = [folder + "sitemap.xml", site + "sitemap.xml"]
+            named = []
+            with suppress(WebSearchError):  # the start page has failed for the same reason, and says so
+                named = [join_url(site, url) for url in downloader.robots(site, Deadline(FETCH_SECONDS)).sitemaps]
         maps = list(dict.fromkeys(named + guessed))
         for number, address in enumerate(maps):
             try:
@@ -8066,8 +8374,9 @@ class Crawl(Update):
             except WebSearchError as error:
                 if address in named or address not in guessed or error.kind == "too_large":
                     self.skip(address, f"This sitemap was not read. {error}", FAILED)
+                    self.state.has_all_sitemaps = False
                 continue
-            text = body.decode(declared_codec(body, "") or "utf-8", "replace")
+            text = decode(body, "")
             found = [join_url(address, unescape_closed("".join(groups))) for groups in SITEMAP_ADDRESS.findall(text)]
             if SITEMAP_INDEX.search(text):
                 near = [url for url in dict.fromkeys(found) if url.startswith((site, urljoin(address, "/")))]
@@ -8092,7 +8401,7 @@ StrPath = Union[str, "os.PathLike[str]"]
 def source_name(source: object) -> str:
     text = str(source)
     if text.lower().startswith(("http://", "https://", "file:")):
-        return without_fragment(clean_url(text, ("http", "https", "file")))
+        return without_fragment(clean_url(text, ANY_SCHEME))
     return text if text == OWN_PAGES else file_url(os.path.abspath(os.path.expanduser(text)))
 
 
@@ -8110,11 +8419,25 @@ def read_options(given: Json) -> Json:
         if name not in SourceOptions._fields:
             raise WebSearchError("invalid", f"A source has no option {name}, only {', '.join(SourceOptions._fields)}.")
         if name == "address" and value is not None:
-            options[name] = value and clean_url(value, ("http", "https", "file")).rstrip("/")
+            options[name] = value and clean_url(value, ANY_SCHEME).rstrip("/")
         elif value is not None:
-            globs = [value] if isinstance(value, str) else value
+            globs = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+            if not all(isinstance(glob, str) for glob in globs):
+                raise WebSearchError("invalid", f"{name} takes a glob or a list of globs, each as a str.")
             options[name] = list(filter(None, (unquoted(glob) for text in globs for glob in split_globs(text))))
     return options
+
+
+def own_page(given: Any) -> Page:
+    if not isinstance(given, (tuple, list)) or len(given) != 3 or not all(isinstance(part, str) for part in given):
+        raise WebSearchError("invalid", "A page is a tuple of its URL, its title and its text, each as a str.")
+    url, title, text = given
+    if "#" in url:
+        raise WebSearchError("invalid", "A #fragment does not tell pages apart. Use a URL without one.")
+    page = text_page(text, clean_url(url, ANY_SCHEME), Deadline())
+    if not page.content.strip() or len(page.content) > MAX_TEXT:
+        raise WebSearchError("invalid", f"A page needs some visible text, and at most {MAX_TEXT:,} characters.")
+    return page._replace(title=one_line(title), media_type="text/markdown")
 
 
 class Index:
@@ -8122,7 +8445,7 @@ class Index:
 
     def __init__(self, path: StrPath, config: Config | None = None, progress: Progress = lambda message: None) -> None:
         self.path = read_text_setting("index", os.fspath(path))
-        self.network = Network(config or Config())
+        self.config = config or Config()
         self.progress = progress
 
     def add(self, *sources: StrPath, accept_removals: bool = False, **given: Any) -> str:
@@ -8131,7 +8454,7 @@ class Index:
         The options are `include`, `exclude` and `address`. Each is remembered until it is given again. If a source
         fails, the others are stored all the same, and the report is raised.
         """
-        config = self.network.config
+        config = self.config
         options = read_options(given)
         names = list(map(self.checked_name, sources))
         if options.get("address") and (len(names) != 1 or not names[0].startswith("file:")):
@@ -8140,7 +8463,8 @@ class Index:
             raise WebSearchError(
                 "invalid", "--include and --exclude replace a source's own. Name the source with them."
             )
-        with updating(self.path) as draft:
+        settings = [getattr(config, name) for name in SETTINGS if name not in ("verbose", "providers")]
+        with updating(self.path, [names, options, accept_removals, settings]) as draft:
             known = {name: json.loads(text) for name, text in draft.db.execute("SELECT name, options FROM sources")}
             for name in known.keys() - set(names) if options.get("address") else ():
                 if known[name].get("address") == options["address"]:
@@ -8148,14 +8472,14 @@ class Index:
             reports = []
             for name in names or [name for name in known if name != OWN_PAGES]:
                 chosen = SourceOptions(**known.get(name, {}) | options)
-                self.progress(f"Reading {name}{chosen.described()}")
-                kind = FolderUpdate if name.startswith("file:") else Crawl
-                update = kind(draft, name, chosen, self.network, self.progress)
+                self.progress(visible(f"Reading {name}{chosen.described()}"))
+                kind: type[FolderUpdate | Crawl] = FolderUpdate if name.startswith("file:") else Crawl
+                update = kind(draft, name, chosen, config, self.progress)
                 update.read()
-                reports.append(update.finish(accept_removals, config.verbose))
+                reports.append(update.finish(accept_removals))
             if not known and not names:
                 raise WebSearchError("invalid", f"{self.path} has no sources yet. Name a folder or a site.")
-        report = config.mask(well_formed("\n".join([*(text for text, _ in reports), *draft.remarks()])))
+        report = config.mask(visible(well_formed("\n".join([*(text for text, _ in reports), *draft.remarks()]))))
         if not all(is_good for _, is_good in reports):
             raise WebSearchError("unreadable", report)
         return report
@@ -8164,7 +8488,7 @@ class Index:
         name = source_name(source)
         if name.startswith("file:") and not os.path.exists(path_of(name)):
             raise WebSearchError("invalid", f"There is no folder {source}. For a site, start with https:// or http://.")
-        if self.network.config.mask(name) != name:
+        if self.config.mask(name) != name:
             raise WebSearchError("invalid", "The source's URL holds a secret, which would be stored. Leave it out.")
         return name
 
@@ -8174,21 +8498,15 @@ class Index:
     def add_pages(self, pages: Iterable[tuple[str, str, str]]) -> None:
         """Store pages of your own, as URL, title, and text or Markdown. Each call copies the file once."""
         with updating(self.path) as draft:
-            update = Update(draft, OWN_PAGES, SourceOptions(), self.network, self.progress)
-            for url, title, text in pages:
-                if not all(isinstance(part, str) for part in (url, title, text)) or not text.strip():
-                    raise WebSearchError("invalid", "A page needs its URL, its title and some text, each as a str.")
-                if "#" in url:
-                    raise WebSearchError("invalid", "A #fragment does not tell pages apart. Use a URL without one.")
-                page = text_page(text, clean_url(url, ("http", "https", "file")), Deadline())
-                page = page._replace(title=one_line(title), media_type="text/markdown")
-                update.store(Entry(masked(page, self.network.config)))
-            update.finish(accept_removals=True, verbose=False)
+            update = Update(draft, OWN_PAGES, SourceOptions(), self.config, self.progress)
+            for given in pages:
+                update.store(Entry(masked(own_page(given), self.config)))
+            update.finish(accept_removals=True)
 
     def sources(self) -> list[SourceSummary]:
         sql = """SELECT name, count(id), coalesce(sum(size), 0), updated, options
                  FROM sources LEFT JOIN pages ON source = name GROUP BY name"""
-        with index_file(self.path).reading(Deadline()) as db:
+        with IndexFile(self.path).reading(Deadline()) as db:
             return [SourceSummary(*row[:4], SourceOptions(**json.loads(row[4]))) for row in db.execute(sql)]  # type: ignore[call-arg]
 
     def remove(self, source: StrPath) -> int:
@@ -8275,10 +8593,13 @@ class Copy(NamedTuple):
     pages: dict[FetchOptions, Page]
 
 
+def weigh_page(page: Page) -> int:
+    return 1000 + sys.getsizeof(page.content) + 200 * (len(page.anchors) + len(page.headings))
+
+
 def weigh_copy(copy: Copy) -> int | None:
     pages = list(copy.pages.values())
-    views = sum(sys.getsizeof(page.content) + 200 * (len(page.anchors) + len(page.headings)) for page in pages)
-    return None if pages[0].obstacle else 1000 + len(copy.response.body) + views
+    return None if pages[0].obstacle else len(copy.response.body) + sum(map(weigh_page, pages))
 
 
 def weigh_results(results: Results) -> int | None:
@@ -8296,6 +8617,10 @@ class Client:
             self.network, config.user_agent or BROWSER_AGENT, config.obey_robots, refresh_target
         )
         self.session = os.urandom(16).hex()
+        self.budget = Budget()
+        index = self.providers.get(IndexProvider.name)
+        self.files = index.files if isinstance(index, IndexProvider) else list(map(IndexFile, config.index))
+        self.stored: Cache[Page | None] = Cache(CACHE_BYTES // 2, lambda page: weigh_page(page) if page else None)
         self.copies = Cache(CACHE_BYTES, weigh_copy)
         self.searches = Cache(CACHE_BYTES // 8, weigh_results)
         self.versions: OrderedDict[object, str] = OrderedDict()  # of the pages that are being read in parts
@@ -8320,25 +8645,40 @@ class Client:
         if not isinstance(url, str) or not isinstance(timeout, (int, float)) or not timeout > 0:
             raise WebSearchError("invalid", "url must be text, and timeout a number of seconds above 0.")
         options = checked_options(format, full_page)
-        deadline = Deadline(min(timeout, MAX_FETCH_SECONDS), deadline)
-        url = without_fragment(clean_url(url, ("http", "https", "file") if self.config.index else ("http", "https")))
-        if url.startswith("file:"):
-            if page := within(deadline, partial(self.read_stored, url, options)):
-                return page
-            raise WebSearchError("refused", "Refused: that file is not in the index, and the disk is never read.")
-        self.network.policy.check_host(*endpoint_of(url))
+        deadline = Deadline(min(timeout, MAX_FETCH_SECONDS), deadline, self.budget)
+        url = without_fragment(clean_url(url, ANY_SCHEME if self.config.index else ("http", "https")))
+        is_file = url.startswith("file:")
+        if not is_file:
+            self.network.policy.check_host(*endpoint_of(url))
         key = (url, format == "html")
         is_live = fresh or self.copies.has(key)  # the later parts of a fresh page come from the same copy
-        if self.config.index and not is_live and (page := within(deadline, partial(self.read_stored, url, options))):
+        problems: list[str] = []
+        if (is_file or not is_live) and (page := self.read_stored(url, options, problems, deadline)):
             return page
-        page = self.read_live(key, options, fresh, deadline)
+        if is_file and problems:
+            raise WebSearchError("setup", " ".join(problems))
+        if is_file:
+            raise WebSearchError("refused", "Refused: that file is not in the index, and the disk is never read.")
+        try:
+            page = self.read_live(key, options, fresh, deadline)
+        except WebSearchError as error:
+            raise error.saying(" ".join([error.message, *problems])) from None
         if page.obstacle and not page.content:
             raise WebSearchError("unreadable", OBSTACLES[page.obstacle])
-        return page
+        return page._replace(notes=(*page.notes, *problems))
 
-    def read_stored(self, url: str, options: FetchOptions, job: Deadline) -> Page | None:
-        for file in map(index_file, filter(os.path.exists, self.config.index)):
-            if page := file.copy_of(url, options, self.config, job):
+    def read_stored(self, url: str, options: FetchOptions, problems: list[str], deadline: Deadline) -> Page | None:
+        """The index's copy, if there is one. A file that cannot be used is passed over, and added to `problems`."""
+        for file in self.files:
+            read = partial(within, deadline, partial(file.copy_of, url, options, self.config))
+            try:
+                page = self.stored.get((file, file.version(), url, options), read, deadline)
+            except WebSearchError as error:
+                if error.kind != "setup":
+                    raise
+                problems.append(error.message)
+                continue
+            if page:
                 if not page.url.startswith("file:"):
                     self.network.policy.check_host(*endpoint_of(page.url))
                 return page
@@ -8399,7 +8739,7 @@ class Client:
     def find(self, query: Query, provider: str, session: str, parent: Deadline | None) -> Results:
         if provider and provider not in self.providers:
             raise WebSearchError("setup", f"{provider} is not in use. The providers are: {', '.join(self.providers)}.")
-        deadline = Deadline(SEARCH_SECONDS, parent)
+        deadline = Deadline(SEARCH_SECONDS, parent, self.budget)
         session = digest_of(session or self.session)  # providers never see the real id
         chosen = [self.providers[provider]] if provider else self.order(session)
         query = query._replace(is_last_resort=len(chosen) == 1)
@@ -8425,7 +8765,7 @@ class Client:
         budget = max(SHORT_SNIPPET, (self.config.max_chars - taken) * 9 // 10 // max(1, len(top)))
 
         def read(hit: SearchResult, parent: Deadline) -> SearchResult:
-            job = Deadline(FULL_SECONDS, parent)
+            job = Deadline(FULL_SECONDS, parent, self.budget)
             page = self.fetch(hit.url, fresh=query.livecrawl == "preferred", deadline=job)
             if page.obstacle or not page.content:
                 raise WebSearchError("unreadable", OBSTACLES.get(page.obstacle, "It has no text."))
@@ -8747,7 +9087,7 @@ def run_search(provider: str, arguments: Json, context: Context) -> Outcome:
 
 def run_fetch(arguments: Json, context: Context) -> Outcome:
     client = context.client
-    deadline = Deadline(arguments.get("timeout", FETCH_SECONDS), context.deadline)  # one for all its steps
+    deadline = Deadline(arguments.get("timeout", FETCH_SECONDS), context.deadline, client.budget)  # for all its steps
     options: Json = {name: arguments[name] for name in arguments.keys() & FETCH_ARGUMENTS}
     query = checked_query(arguments.get("query", ""))
     page = client.fetch(deadline=deadline, **options)
@@ -8893,46 +9233,22 @@ def tools_in_use(client: Client) -> dict[str, Tool]:
     return {name: tool for name, tool in TOOLS.items() if tool.provider in ("", *offered)}
 
 
-class Log:
-    """Writes to stderr from a thread of its own, so that a client that never reads it blocks no call."""
-
-    def __init__(self) -> None:
-        self.lines: queue.Queue[str] = queue.Queue(10_000)
-        self.start = cache(partial(spawn, self.write))
-
-    def __call__(self, line: str) -> None:
-        self.start()
-        with suppress(queue.Full):
-            self.lines.put_nowait(line)
-
-    def write(self) -> None:
-        while line := self.lines.get() + "\n":
-            with suppress(OSError):  # not sys.stderr, whose lock a stuck write would hold at exit
-                os.write(2, line.encode("utf-8", "replace"))
-            self.lines.task_done()
-
-    def flush(self) -> None:
-        spawn(self.lines.join).join(2)
-
-
-log = Log()
-
-
 def run_tool(name: str, given: Json, context: Context) -> Outcome:
     """Run a tool, and leave one audit line whatever happens."""
     config = context.client.config
     tool = TOOLS[name]
     started = time.monotonic()
-    audit = {"tool": name, "target": tool.provider or ",".join(context.client.providers), "outcome": "internal_error"}
+    audit = {"tool": name, "target": tool.provider or ",".join(context.client.providers), "outcome": "interrupted"}
     if "url" in tool.parameters:
         audit["target"] = "-"
     try:
-        arguments = tool.read(given)
-        audit |= {key: arguments[key] for key in ("url", "query") if config.verbose and key in arguments}
-        if "url" in arguments:
-            audit["target"] = endpoint_of(clean_url(arguments["url"], ("http", "https", "file")))[0] or "index"
-        context.progress(f"Asking {audit['target']}")
-        text, made = tool.run(arguments, context)
+        with reporting_bugs():
+            arguments = tool.read(given)
+            audit |= {key: arguments[key] for key in ("url", "query") if config.verbose and key in arguments}
+            if "url" in arguments:
+                audit["target"] = endpoint_of(clean_url(arguments["url"], ANY_SCHEME))[0] or "index"
+            context.progress(f"Asking {audit['target']}")
+            text, made = tool.run(arguments, context)
         audit |= {"outcome": "ok", "target": made.provider if isinstance(made, Results) else audit["target"]}
         return config.mask(text), made
     except WebSearchError as error:
@@ -9121,6 +9437,7 @@ class Server:
         self.client = client
         self.tools = tools_in_use(client)
         self.running: set[Call] = set()
+        self.is_stopping = False
         self.lock = threading.Lock()
 
     def receive(self, data: bytes, peer: Peer) -> Exchange:
@@ -9181,12 +9498,13 @@ class Server:
         if arguments is not None and not isinstance(arguments, dict):
             raise ProtocolError(INVALID_PARAMS, "arguments must be an object.")
         with self.lock:
-            if len(self.running) < MAX_CALLS:
+            if len(self.running) < MAX_CALLS and not self.is_stopping:
                 self.running.add(call)
                 exchange.calls.append(call)
                 return
         log(f"tool={name} outcome=busy")
-        busy = tool_result(f"The server is busy with {MAX_CALLS} calls, its limit. Try again shortly.", failed=True)
+        state = "shutting down" if self.is_stopping else f"busy with {MAX_CALLS} calls, its limit"
+        busy = tool_result(f"The server is {state}. Try again shortly.", failed=True)
         exchange.replies.append(result_reply(call.identity, busy, call.era))
 
     def cancel(self, peer: Peer, identity: object) -> None:
@@ -9213,9 +9531,6 @@ class Server:
             reply = result_reply(call.identity, tool_result(text, page=made), call.era)
         except WebSearchError as error:
             reply = result_reply(call.identity, tool_result(error.message, failed=True), call.era)
-        except Exception as bug:  # the client must hear of it, and the server must go on
-            report = self.client.config.mask(f"A bug in {NAME}: {bug!r}")
-            reply = ProtocolError(INTERNAL_ERROR, report).reply(call.identity)
         if not call.deadline.cancelled:
             exchange.replies.append(reply)
 
@@ -9239,15 +9554,17 @@ CHUNK_SIZE = pattern(r"([0-9a-fA-F]{1,16})[ \t]*(?:;.*)?\r\n")
 TOO_LONG = f"The message is over the limit of {MAX_MESSAGE // MB} MB."
 
 
-def serve_until_stopped(serve: Callable[[], object]) -> None:
+def serve_until_stopped(server: Server, serve: Callable[[], object]) -> None:
     """Return when `serve` does, or at SIGTERM. It runs on a thread, so that the signal interrupts none of its work."""
     import signal
 
-    stopped: list[object] = []
+    def stop(*_: object) -> None:
+        server.is_stopping = True
+
     with suppress(ValueError):  # only the main thread may
-        signal.signal(signal.SIGTERM, lambda *_: stopped.append(True))
+        signal.signal(signal.SIGTERM, stop)
     thread = spawn(serve)
-    while thread.is_alive() and not stopped:
+    while thread.is_alive() and not server.is_stopping:
         thread.join(POLL_SECONDS)
 
 
@@ -9285,7 +9602,7 @@ def serve_stdio(server: Server) -> None:
             elif line.strip():
                 send(exchange.reply())  # while stdout is not read, this holds back further messages
 
-    serve_until_stopped(read_messages)
+    serve_until_stopped(server, read_messages)
     wait_for_calls(lambda: server.running)
 
 
@@ -9389,6 +9706,8 @@ class HttpCall:
 
     def route(self) -> None:
         config = self.server.client.config
+        if self.server.is_stopping:
+            raise HttpRefusal(503, "The server is shutting down. Try again shortly.")
         if self.handler.path.partition("?")[0] == "/healthz" and self.handler.command in ("GET", "HEAD"):
             self.extra["Connection"] = "close"
             self.send(200, {"status": "ok"})  # a load balancer has no token, and may name us by any address
@@ -9531,7 +9850,7 @@ def serve_http(server: Server) -> None:
     with make_http_server(server, answering) as listener:
         host, port = listener.server_address[:2]
         log(f"Serving MCP at http://{f'[{host}]' if ':' in host else host}:{port}/mcp")
-        serve_until_stopped(partial(listener.serve_forever, POLL_SECONDS))
+        serve_until_stopped(server, partial(listener.serve_forever, POLL_SECONDS))
         listener.shutdown()
     wait_for_calls(lambda: answering)
 
@@ -9673,7 +9992,12 @@ def add_arguments(parser: argparse.ArgumentParser, tool: Tool) -> None:
 def add_index_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("sources", nargs="*", metavar="SOURCE", help="a URL or a folder; with none, all sources are updated")
-    add("--include", action="append", metavar="GLOB", help="store only what matches; remembered with the source")
+    add(
+        "--include",
+        action="append",
+        metavar="GLOB",
+        help="store only what matches; with a login, also what may be requested",
+    )
     add("--exclude", action="append", metavar="GLOB", help="leave out what matches; remembered with the source")
     add("--as", dest="address", metavar="URL", help="the address under which people know the folder")
     add("--accept-removals", action="store_true", help="accept an update that loses much of a source")
@@ -9735,7 +10059,7 @@ def as_json(made: Results | Page, options: Json) -> object:
 def describe_source(source: SourceSummary) -> str:
     name = path_of(source.name) if source.name.startswith("file:") else source.name
     facts = f"{source.pages:,} pages, {source.size:,} characters, updated {source.updated}"
-    return f"{name}: {facts}{source.options.described()}"
+    return one_line(f"{name}: {facts}{source.options.described()}", MAX_URL)
 
 
 def run_index(config: Config, options: Json) -> str:

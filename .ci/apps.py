@@ -380,7 +380,7 @@ APPS = {
         starts=["/"],
         include=["doku.php?id=*"],
         exclude=["*&*"],
-        samples=["/doku.php?id=gateway", "/doku.php?id=gateway&do=revisions"],
+        samples=["/doku.php?id=gateway", "/doku.php?id=gateway&do=index"],
         key_pattern=r'sectok(?:=|" value=")(\w{32})',
     ),
     "mediawiki": App(
@@ -388,7 +388,7 @@ APPS = {
         starts=["/"],
         include=["index.php/*"],
         exclude=["*:*"],
-        samples=["/index.php/Gateway", "/index.php?title=Gateway&action=history"],
+        samples=["/index.php/Gateway", "/index.php/Special:RecentChanges"],
         key_pattern=r'(?i)token(?:=|":"|" value=")([0-9a-f]{32,})',
     ),
     "gitea": App(
