@@ -1014,12 +1014,12 @@ KATEX = (
 )
 MARKDOWN = {
     # the text is not edited
-    "un<b>believ</b>able 中<b>文</b>字 a<i> b </i>c": "un**believ**able 中**文**字 a *b* c",
+    "un<b>believ</b>able 中<b>文</b>字 a<i> b </i>c": "unbelievable 中文字 a *b* c",
     "<b>a</b><strong>b<b>c</b></strong> <b></b>d": "**abc** d",
     f"<a href='/{'a-' * 100}'>x</a>": f"[x](https://h.example/{'a-' * 100})",
     r"AT&T caf&eacute; &copy; C:\dir\_x a_b 1 < 2": r"AT&T café © C:\dir\\\_x a_b 1 < 2",
     "Title<br>---": "Title\n\\---",
-    "降低银行\n资金<b>成\n本</b>": "降低银行资金**成本**",
+    "降低银行\n资金<b>成\n本</b>": "降低银行资金成本",
     "costs 5<sup><a href=#f2>2</a></sup>": "costs 5[2]",
     "<ol style='list-style-type: lower-alpha'><li>x</ol>": "a. x",
     "<h3><button aria-expanded=false>Q</button></h3><p hidden>A<p hidden>B": "### Q\n\nA",
@@ -1126,29 +1126,29 @@ MARKDOWN = {
     "<p>Load <svg><path d=1 /></svg> <svg><text>42 kN</text></svg>": "Load [drawing] [drawing: 42 kN]",
     "<iframe src=/fees title=Fees></iframe>": "[frame: Fees https://h.example/fees]",
     "<a class=__cf_email__ data-cfemail=2b5f6b1f>[email protected]</a>": "t@4",
-    "$19<span style=vertical-align:top;font-size:60%>99</span> <i class=line-through>$50</i>": "$19.99 *~~$50~~*",
+    "$19<span style=vertical-align:top;font-size:60%>99</span> <i class=line-through>$50</i>": "$19^99 *~~$50~~*",
     "<mml:math><mml:msup><mml:mn>10</mml:mn><mml:mn>6</mml:mn></mml:msup></mml:math>": "${10}^{6}$",
     "<table><tr><th>A<th>B<th>C<tr><td><i class='fa fa-check'></i><td style=visibility:hidden>2<td>3": (
         "| A | B | C |\n| --- | --- | --- |\n| [check] |  | 3 |"
     ),
-    "<ruby>港<rp>(</rp><rt>みなと</rt><rp>)</rp></ruby>に": "港(みなと)に",
+    "<ruby>東<rp>(</rp><rt>とう</rt><rp>)</rp>京<rt>きょう</rt></ruby>に": "東京に",
     "Fees<span class=sidenote style=display:none>Not boats.</span>": "Fees (Not boats.)",
     "<li><input type=checkbox checked> a<li><input type=checkbox> b": "- [x] a\n- [ ] b",
-    "1<sup>1</sup>&frasl;<sub>2</sub> $89<sup>99</sup> 5<sup>50</sup> € 2<sup>nd</sup>": "1 1⁄2 $89.99 5.50 € 2nd",
+    "1<sup>1</sup>&frasl;<sub>2</sub> $89<sup>99</sup> 5<sup>50</sup> € 2<sup>nd</sup>": "1 1⁄2 $89^99 5^50 € 2nd",
     "<table><tr><th>A<th>B<tr><td><ol start=3><li>x<li>y</ol><td><table><tr><td>a<td>1<tr><td>b<td>2</table>"
     "<tr><td><pre>if a:\n  b</pre><td></table>": (
         "| A | B |\n| --- | --- |\n| 3. x<br>4. y | a; 1<br>b; 2 |\n| `if a:`<br>`  b` |  |"
     ),
     "<span>Berth 12</span><span class=a>40</span> $89<small>99</small> <b>20</b>26 <i class=d>4</i><i class=d>2</i>": (
-        "Berth 12 40 $89 99 **20**26 *42*"
+        "Berth 12 40 $89 99 2026 *42*"
     ),
     "40<span class=sr-only> now </span>30, <span>7</span><span class=sr-only>/</span><span>9</span>": "40 30, 7/9",
     "$10<sup>12</sup> $10<sup>99</sup> v<sup>2</sup>/<sub>2</sub> 10<span class=sup>9</span>": (
-        "$10^12 $10.99 v^2/2 10^9"
+        "$10^12 $10^99 v^2/2 10^9"
     ),
     "<math><mo>{</mo><mn>2</mn><mo>&#x2062;</mo><mn>3</mn><mo>%</mo><mo>}</mo></math>": r"$\{2·3\%\}$",
-    "<pre><div><b>sh</b><button>Copy</button></div><code><span class=line>a</span><span class='line diff add'>b": (
-        "```\na\n+b\n```"
+    "<pre><div><b>sh</b><button>Copy</button></div><code><span class=line>a</span><span class='line'>b": (
+        "```\na\nb\n```"
     ),
     "<div class=fragment><div>if a:</div>\n<div>    b()</div>\n</div>": "```\nif a:\n    b()\n```",
     "<pre>line <span class=line>12</span>, <span class=has-popup>x</span> = <span class=tabular-nums>1": (
@@ -1159,11 +1159,15 @@ MARKDOWN = {
     ),
     "<p class=font-mono>It is prose.<p class=font-mono>So is this.": "It is prose.\n\nSo is this.",
     "<div class=codeblock><code>if a:\n  b()</code></div>": "```\nif a:\n  b()\n```",
-    "<p style=font-family:Courier>if a:</p>\n<p><span style=font-family:Courier>&nbsp; b()</span></p><p>Then go.": (
-        "```\nif a:\n  b()\n```\n\nThen go."
+    "<p>The load is <img src=e.gif> here.<p><img src=f.gif>": "The load is ![picture](https://h.example/d/e.gif) here.",
+    "<b>Note</b>: <i>a</i>, “<i>b</i>” <b><a href=/x>c</a></b> 7.<sup>25</sup>": (
+        "**Note**: *a*, “b” **[c](https://h.example/x)** 7.^25"
     ),
-    "<p>The load is <img src=e.gif> here. <img src=f.gif>": "The load is ![picture](https://h.example/d/e.gif) here.",
-    "<li><span role=checkbox aria-checked=true></span>a<li data-list=unchecked>b": "- [x] a\n- [ ] b",
+    "<a href=https://a.example/x>https://a.example/x</a> has it": "<https://a.example/x> has it",
+    "<pre><code style=display:grid><span>a = 1</span><span>b</span></code></pre>": "```\na = 1\nb\n```",
+    "<pre><code><div><span>sh</span><button>Copy</button></div><div>ls</div></code></pre>": "```\nls\n```",
+    "<div class=is-collapsed><p>Q</p><div style=display:none>A</div></div>": "Q\n\nA",
+    "<pre>'<span><a>key</a><ul class=dropdown-menu><li>Menu</ul></span>' word</pre>": "```\n'key' word\n```",
     "<p>Rated <span role=img aria-label='4 of 5'></span><iframe srcdoc='<p>Fee 40'></iframe>": (
         "Rated ![4 of 5] [frame: Fee 40]"
     ),
@@ -1473,13 +1477,13 @@ def shape(node):
     return node.tag, ["".join(run) if is_text else list(map(shape, run)) for is_text, run in runs]
 
 
-def test_the_fast_tokenizer_builds_the_tree_that_htmlparser_builds():
+def test_the_overrides_build_the_tree_that_the_documented_callbacks_build():
     """On sound markup. On broken markup HTMLParser differs between its own patch releases."""
     chance = random.Random(8)
     pages = [path.read_text("utf-8") for path in sorted(PYTHON_DOCS.glob("[ht]*/*.html"))[:25]]
     pages += [f"<p class='a>b'>{random_inline(chance)}<!-- <p> --><script>a<b</script><li>x" for _ in range(200)]
     for html in [*pages, site_page(STORY), KATEX]:
-        builder = w.TreeBuilder(w.Deadline(), full_page=True)
+        builder = w.TreeBuilder(w.Deadline(), w.WHOLE_PAGE)
         builder.feed(html), builder.close()
         assert shape(builder.finish("").root) == shape(w.parse_html(html, "", w.Deadline()).root)
 
@@ -1639,11 +1643,15 @@ def test_only_a_safe_image_becomes_an_image_block(serve, start):
     assert blocks == {"/ok": [image], "/wide": [], "/html": [], "/svg": []}
 
 
-@pytest.mark.parametrize(
-    ("label", "body", "text"), [("euc-jp", b"\xfc\xe2", "髙"), ("gbk", b"5\x80", "5€"), ("big5", b"\xa3\xe1", "€")]
-)
-def test_vendor_characters_are_read_as_browsers_read_them(label, body, text):
-    assert w.extract(f"<meta charset={label}>".encode() + body).content == text
+@pytest.mark.parametrize(("label", "body"), [("euc-jp", b"\xfc\xe2"), ("iso-2022-jp", b"\x1b$B\x7c\x62\x1b(B")])
+def test_vendor_characters_are_read_as_browsers_read_them(label, body):
+    assert w.extract(f"<meta charset={label}>".encode() + body).content == "髙"
+
+
+@pytest.mark.parametrize("codec", ["cp1250", "cp1254", "cp1252", "utf-8"])
+def test_a_guessed_charset_is_named(codec):
+    notes = w.extract("Zamówienie zostało wysłane, çok güzel.".encode(codec, "ignore"), "a.txt").notes
+    assert len([note for note in notes if re.search(r"cp\d+ was guessed", note)]) == (codec != "utf-8")
 
 
 def test_a_stray_byte_does_not_garble_undeclared_utf8():

@@ -75,7 +75,7 @@ from fnmatch import fnmatchcase
 from functools import cache, cached_property, lru_cache, partial
 from html import escape, unescape
 from html.parser import HTMLParser
-from itertools import accumulate, chain, compress, groupby, islice, repeat, takewhile
+from itertools import accumulate, chain, compress, islice, repeat, takewhile
 from operator import itemgetter, mul
 from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypeVar, Union
 from urllib.parse import (
@@ -244,6 +244,10 @@ class FetchOptions(NamedTuple):
 
     format: str = "markdown"
     full_page: bool = False
+    reads_menus: bool = False  # an index wants their links and words, though they are no part of the main content
+
+
+WHOLE_PAGE = FetchOptions(full_page=True)
 
 
 class Request(NamedTuple):
@@ -272,6 +276,11 @@ def imported(package: str) -> Any:
 
 def word_set(words: str) -> frozenset[str]:
     return frozenset(words.split())
+
+
+def by_word(table: Mapping[T, str]) -> dict[str, T]:
+    """Turn a table that lists the words for each value into one that gives the value for each word."""
+    return {word: value for value, words in table.items() for word in words.split()}
 
 
 # Characters that show nothing and can smuggle text: controls, zero-width spaces, direction overrides, Unicode tags
@@ -305,7 +314,7 @@ def one_line(text: str, limit: int = 300) -> str:
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
 
-def foreign(text: str, limit: int = 200) -> str:
+def untrusted(text: str, limit: int = 200) -> str:
     """Words that a site or a provider chose, marked as such, for use inside a message of ours."""
     return f"<page_text>{one_line(ANGLE_BRACKET.sub(' ', text), limit)}</page_text>"
 
@@ -316,7 +325,7 @@ def damaged_by(*errors: type[Exception]) -> Iterator[None]:
     try:
         yield
     except errors as error:
-        cause = foreign(f"{type(error).__name__}: {error}", 100)
+        cause = untrusted(f"{type(error).__name__}: {error}", 100)
         raise WebSearchError("unreadable", f"It is damaged, and cannot be read ({cause}). Get another copy.") from None
 
 
@@ -1516,7 +1525,7 @@ class Connection:
         cause = error
         while cause.__context__:
             cause = cause.__context__
-        detail = foreign(str(cause) or type(cause).__name__)
+        detail = untrusted(str(cause) or type(cause).__name__)
         if isinstance(error, exceptions.SSLError) or isinstance(cause, imported("ssl").SSLError):
             remedy = "It may not speak TLS: try http://." if NOT_TLS.search(detail) else TLS_REMEDY
             return WebSearchError("tls", f"TLS with {host} failed ({detail}). {remedy}")
@@ -1561,7 +1570,7 @@ def inflate(chunks: Iterable[bytes]) -> Iterator[bytes]:
 def body_chunks(reply: Any, limit: int) -> Iterator[bytes]:
     coding = reply.headers.get("content-encoding", "").strip().lower()
     if coding not in ("", "identity", "none", "utf-8", "gzip", "x-gzip", "deflate"):
-        raise WebSearchError("unreadable", f"The server used the content coding {foreign(coding, 20)}, not gzip.")
+        raise WebSearchError("unreadable", f"The server used the content coding {untrusted(coding, 20)}, not gzip.")
     if (reply.raw.length_remaining or 0) > limit:
         raise too_large(limit)
     chunks = capped(reply.raw.stream(CHUNK, decode_content=False), limit)
@@ -1699,7 +1708,7 @@ class Network:
         try:
             return unprepared.prepare()
         except ValueError as error:
-            raise WebSearchError("invalid", f"Not a valid URL: {foreign(str(error))}") from None
+            raise WebSearchError("invalid", f"Not a valid URL: {untrusted(str(error))}") from None
 
     def get_page(self, request: Request, cookies: Any, limit: int, deadline: Deadline) -> Response:
         """Fetch a URL that a caller chose, over a new connection that the policy has checked."""
@@ -1781,7 +1790,7 @@ def redirect_target(response: Response) -> str:
     if response.status in REDIRECTS and "location" in response.headers:
         location = quote(response.headers["location"].encode("latin-1", "replace"), URL_SAFE + "#")
         if not (target := join_url(response.url, location)):
-            raise WebSearchError("http", f"The site redirects to a malformed URL: {foreign(location, 100)}")
+            raise WebSearchError("http", f"The site redirects to a malformed URL: {untrusted(location, 100)}")
         return target
     if 200 <= response.status < 300 or response.status == NOT_MODIFIED:
         return ""
@@ -1826,7 +1835,7 @@ class Downloader:
         except WebSearchError as error:
             if url.startswith(urljoin(asked, "/")):
                 raise
-            raise error.saying(f"After a redirect to another site: {foreign(error.message, 500)}") from None
+            raise error.saying(f"After a redirect to another site: {untrusted(error.message, 500)}") from None
         raise WebSearchError("http", f"The site redirected more than {MAX_REDIRECTS} times. Try another URL.")
 
     def send(self, request: Request, cookies: Any, deadline: Deadline) -> Response:
@@ -1890,10 +1899,6 @@ ENDLESS_NUMBER = pattern(r"&#[0-9]{12,}")  # int() refuses very long ones
 ANY_TAG = pattern(r"<[^>]*>?\s*")
 LEADING_NUMBER = pattern(r"\s*(-?[0-9]{1,9})")
 STYLE_NOISE = pattern(r"(?s)\s+|/\*.*?(?:\*/|$)|!\s*important")
-
-
-def unescaped(text: str) -> str:
-    return unescape(ENDLESS_NUMBER.sub("&#xfffd", text))
 
 
 def unescape_closed(text: str) -> str:
@@ -1979,8 +1984,7 @@ class Document:
         self.day = day
         self.html = ""  # its source, if it is a web page; only those have clutter to drop
         self.found: dict[str, list[Node]] = defaultdict(list)  # elements that are wanted again, by tag or trait
-        self.is_scripted = False
-        self.menus: list[str] = []  # the markup of menus and footers that were passed over
+        self.menus: list[Node] = []  # menus and footers, kept out of the tree; an unparsed one holds its markup as text
         self.dropped: list[str] = []  # the texts that are not main content
 
     def meta(self, *names: str) -> str:
@@ -2013,29 +2017,35 @@ class Document:
 IDEOGRAPH = r"[\u3001-\u30ff\u3400-\u9fff\uff01-\uff60]"  # with kana and full-width punctuation
 WRAP_IN_IDEOGRAPHS = pattern(rf"\n(?<={IDEOGRAPH}\n)[ \t]*(?={IDEOGRAPH})")  # there, a line end is no space
 IDLE_GAP = pattern(r"\x01(?:(?<=[(\[“„‘$€£¥]\x01)\x01*|\x01*(?=[,;:!?)\]”’%]|\.(?![^\W\d])))")
-UNSEEN_IN_TEXT = pattern(INVISIBLE.pattern.replace(r"\x00-", r"\x04-"))  # the first four are our own marks
+OWN_MARKS = "\0\1\2\3\4\5\6\7\16\17"  # these stand for things of ours, so they are removed from what is read
+UNSEEN_IN_TEXT = pattern(INVISIBLE.pattern.replace(r"\x00-\x08\x0b\x0e", r"\x08\x0b\x10"))
+PERMALINK_SIGNS = word_set("¶ # § 🔗")
 BLANK_LINES = pattern(r"\n{3,}")
 # Highlighters and themes name the parts of a listing that are not code.
 GUTTER = pattern(r"(?i)gutter|line-?n(?:o|um)|\blnt?\b|blob-num|select-none|user-select: ?none|unselectable")
 NUMBERS_ONLY = pattern(r"[\s\d.:|\x01]*")
 LISTING_CHROME = pattern(r"(?i)(?:\b|_)(?:copy|clipboard|toolbar|popup-container|lang(?:uage)?-(?:label|name|badge))")
 LINE_CLASS = pattern(r"""class=["']?(?:code-)?line(?:["' ]|$)""")
-CHANGED_LINE = pattern(r"line diff (add|remove)")  # a style sheet draws its sign
 
 
-def gather(items: Iterable[Item], pieces: list[str]) -> int:
-    """Add the text of inline content to `pieces`, and return how much of it is in links and buttons."""
+def gather_text(items: Iterable[Item], pieces: list[str], spell: Callable[[Node], str | None] | None = None) -> int:
+    """Add the text of inline content to `pieces`, and return how much of it is in links and buttons.
+
+    `spell` may give other text for an element.
+    """
     linked = 0
     for item in items:
         if isinstance(item, str):
             pieces.append(item)
+        elif spell and (spelt := spell(item)) is not None:
+            pieces.append(spelt)
         elif item.tag == "br":
             pieces.append(BREAK)
         elif item.tag in CONTROLS:
             start = len(pieces)
-            gather(item.children, pieces)
+            gather_text(item.children, pieces, spell)
             text = "".join(pieces[start:]).strip()
-            if len(text) < 3 and is_permalink(item, text):
+            if len(text) < 3 and visible(text) in PERMALINK_SIGNS and "#" in item.get("href"):
                 del pieces[start:]
             elif item.tag != "a" or "href" in item.source.lower():
                 linked += len(text)
@@ -2043,15 +2053,11 @@ def gather(items: Iterable[Item], pieces: list[str]) -> int:
                 pieces.append(GAP)
         elif item.is_block:
             pieces.append(BREAK)
-            linked += gather(item.children, pieces)
+            linked += gather_text(item.children, pieces, spell)
             pieces.append(BREAK)
         else:
-            linked += gather(item.children, pieces)
+            linked += gather_text(item.children, pieces, spell)
     return linked
-
-
-def is_permalink(node: Node, text: str) -> bool:
-    return visible(text) in ("¶", "#", "§", "🔗") and "#" in node.get("href")
 
 
 def fold_space(text: str) -> str:
@@ -2070,10 +2076,14 @@ def fold_space(text: str) -> str:
     return text.strip()
 
 
-def plain_text(items: Iterable[Item]) -> str:
+def raw_text(items: Iterable[Item], spell: Callable[[Node], str | None] | None = None) -> str:
     pieces: list[str] = []
-    gather(items, pieces)
-    return fold_space("".join(pieces))
+    gather_text(items, pieces, spell)
+    return "".join(pieces)
+
+
+def plain_text(items: Iterable[Item]) -> str:
+    return fold_space(raw_text(items))
 
 
 def is_gutter(node: Node) -> bool:
@@ -2083,16 +2093,15 @@ def is_gutter(node: Node) -> bool:
 
 
 def is_chrome(node: Node) -> bool:
-    """Whether an element of a code listing is no part of the code."""
-    named = LISTING_CHROME.search(node.source) and LISTING_CHROME.search(node.get("class"))
-    is_label = named and (len(node.text()) < 20 or named[0] == "popup-container")
-    return node.tag == "button" or (node.tag != "code" and bool(is_label or is_gutter(node)))
-
-
-def is_title_bar(node: Node, parent: Node) -> bool:
-    """A short box with a button, before the box that holds the code."""
-    is_like_one = parent.children[0] is node and len(node.text()) < 40 and node.find("button")
-    return bool(is_like_one and not node.find("code") and parent.find("code"))
+    """Whether an element of a code listing is no part of the code: a button, a bar of them, a label or a gutter."""
+    if node.tag == "code":
+        return False
+    is_named = LISTING_CHROME.search(node.source) and LISTING_CHROME.search(node.get("class"))
+    is_bar = (
+        node.is_block and len(node.elements()) == len(node.children) and node.find("button") and not node.find("code")
+    )
+    is_label = (is_named or is_bar) and (len(node.text()) < 30 or "popup-container" in node.source)
+    return bool(node.tag == "button" or is_label or is_gutter(node))
 
 
 def gather_code(node: Node, pieces: list[str]) -> None:
@@ -2103,10 +2112,12 @@ def gather_code(node: Node, pieces: list[str]) -> None:
         previous = line
         line = None
         if isinstance(item, str):
-            pieces += filter(None, [(item.removeprefix("\n") if previous else item).replace(GAP, "")])
+            if text := item.removeprefix("\n") if previous else item:
+                pieces.append(text)
         elif item.tag == "br":
-            pieces += [] if previous and not previous.is_block else ["\n"]
-        elif is_chrome(item) or (item.is_block and is_title_bar(item, node)):
+            if not previous or previous.is_block:
+                pieces.append("\n")
+        elif is_chrome(item):
             continue
         elif item.tag not in CELLS and (item.is_block or (not has_bare_text and LINE_CLASS.search(item.source))):
             gather_line(line := item, pieces)
@@ -2118,8 +2129,6 @@ def gather_line(node: Node, pieces: list[str]) -> None:
     if pieces and not pieces[-1].endswith("\n"):
         pieces.append("\n")
     start = len(pieces)
-    if change := CHANGED_LINE.search(node.source):
-        pieces.append("+" if change[1] == "add" else "-")
     gather_code(node, pieces)
     if len(pieces) == start or not pieces[-1].endswith("\n"):
         pieces.append("\n")
@@ -2128,7 +2137,7 @@ def gather_line(node: Node, pieces: list[str]) -> None:
 def code_text(node: Node) -> str:
     pieces: list[str] = []
     gather_code(node, pieces)
-    return visible("".join(pieces)).replace("\xa0", " ").lstrip("\n").rstrip()
+    return visible("".join(pieces).replace(BREAK, "\n")).replace("\xa0", " ").lstrip("\n").rstrip()
 
 
 # ======================================================================================================================
@@ -2139,26 +2148,31 @@ def code_text(node: Node) -> str:
 # content is known. Style sheets are never read.
 
 # How TeX writes an element with a fixed number of children.
-MATHML = {
-    "mfrac": r"\frac{{{0}}}{{{1}}}",
-    "barless": r"{{{0} \atop {1}}}",
-    "mroot": r"\sqrt[{1}]{{{0}}}",
-    "msup": "{0}^{{{1}}}",
-    "msub": "{0}_{{{1}}}",
-    "mover": r"\overset{{{1}}}{{{0}}}",
-    "munder": r"\underset{{{1}}}{{{0}}}",
-    **dict.fromkeys(("msubsup", "munderover"), "{0}_{{{1}}}^{{{2}}}"),
-    "maction": "{0}",
-    **dict.fromkeys(("mphantom", "mspace"), " "),
-    **dict.fromkeys(("annotation", "annotation-xml"), ""),
-}
-MATHML_ROWS = {  # what stands before, between and after any number of children
-    "msqrt": (r"\sqrt{", "", "}"),
-    "mtable": (r"\begin{matrix}", r" \\ ", r"\end{matrix}"),
-    "mtext": (r"\text{", "", "}"),
-    **dict.fromkeys(("mtr", "mlabeledtr"), ("", " & ", "")),
-    **dict.fromkeys(word_set("math script semantics mrow mi mn mo ms mtd mstyle mpadded merror"), ("", "", "")),
-}
+MATHML = by_word(
+    {
+        r"\frac{{{0}}}{{{1}}}": "mfrac",
+        r"{{{0} \atop {1}}}": "barless",
+        r"\sqrt[{1}]{{{0}}}": "mroot",
+        "{0}^{{{1}}}": "msup",
+        "{0}_{{{1}}}": "msub",
+        r"\overset{{{1}}}{{{0}}}": "mover",
+        r"\underset{{{1}}}{{{0}}}": "munder",
+        "{0}_{{{1}}}^{{{2}}}": "msubsup munderover",
+        "{0}": "maction",
+        " ": "mphantom mspace",
+        "": "annotation annotation-xml",
+    }
+)
+# What stands before, between and after any number of children.
+MATHML_ROWS = by_word(
+    {
+        (r"\sqrt{", "", "}"): "msqrt",
+        (r"\begin{matrix}", r" \\ ", r"\end{matrix}"): "mtable",
+        (r"\text{", "", "}"): "mtext",
+        ("", " & ", ""): "mtr mlabeledtr",
+        ("", "", ""): "math script semantics mrow mi mn mo ms mtd mstyle mpadded merror",
+    }
+)
 TEX_SIGNS = str.maketrans(  # those that mean something else in TeX, and operators that show nothing
     {sign: "\\" + sign for sign in "{}%&#$"} | {"\\": r"\backslash ", "\u2061": " ", "\u2062": "·", "\u2064": "+"}
 )
@@ -2185,17 +2199,17 @@ def tex(node: Node) -> str:
     return before + between.join(parts) + after
 
 
-def become(node: Node, tag: str, *children: Item) -> None:
+def rewrite(node: Node, tag: str, *children: Item) -> None:
     node.tag = tag
     node.children = list(children)
     node.is_block = tag in BLOCK_TAGS
 
 
-def become_formula(node: Node, source: str) -> None:
+def rewrite_as_formula(node: Node, source: str) -> None:
     is_display = node.is_block or node.get("display") in ("block", "true") or "mode=display" in node.source
     mark = "$$" if is_display else "$"
     is_block = node.is_block
-    become(node, VERBATIM, source.strip() and mark + source.strip().strip("$") + mark)
+    rewrite(node, VERBATIM, source.strip() and mark + source.strip().strip("$") + mark)
     node.is_block = is_block
 
 
@@ -2205,59 +2219,50 @@ def spell_math(node: Node, parent: Node) -> None:
     before = parent.children[-2:-5:-1] if node.tag == "script" else []  # MathJax draws a formula just before its source
     for drawn in takewhile(lambda item: isinstance(item, Node) and "MathJax" in item.source, before):
         parent.children.remove(drawn)
-    become_formula(node, next(given, "") or node.get("alttext") or tex(node))
+    rewrite_as_formula(node, next(given, "") or node.get("alttext") or tex(node))
 
 
 def spell_drawn_formula(node: Node, parent: Node) -> None:
     """Its TeX, from an attribute, from inside it or from beside it; else its text, if that is one line; else a mark."""
     beside = element("span", parent.children[-2:-1] if "katex-html" in node.source else ())
     if source := next(filter(None, map(node.get, (*TEX_ATTRIBUTES, "data-value", "alt"))), ""):
-        become_formula(node, source)
+        rewrite_as_formula(node, source)
     elif inner := node.find(VERBATIM):
         node.children = [inner]
     elif beside.find(VERBATIM):
         node.children = []
     elif not node.text().strip() or any(STACKED.search(n.tag + n.get("class")) for n in node.descendants()):
-        become(node, VERBATIM, f"[{node.get('aria-label') or 'formula'}]" if node.elements() else "")
+        rewrite(node, VERBATIM, f"[{node.get('aria-label') or 'formula'}]" if node.elements() else "")
 
 
-AMOUNT_BEFORE = pattern(r"(?:[$€£¥₹]|kr|EUR|USD|CHF)\s?\d[\d,.' ]*$|\d[.,]$")
-CURRENCY_AFTER = pattern(r"\s*(?:[$€£¥₹]|kr|zł|EUR|USD|CHF)")
-CENTS = pattern(r"[.,]?\d\d")
-LIKELY_POWER = pattern(r"(?<![\d.,])(?:10\^(?:1\d|2[14])|2\^(?:16|32|64))$")
 ORDINAL_ENDINGS = word_set("st nd rd th er re ème")
+FRACTION_BAR = pattern(r"[⁄∕]|/\d")
 SIMPLE_SCRIPT = pattern(r"[-−+]?\w+")
 WORD_CHARACTER = pattern(r"\w")
 
 
 def script_marks(node: Node, before: str, after: str) -> tuple[str, str]:
-    """What to write around raised or lowered text, given the text on each side: 10^6, H_2O, $89.99, 1 1/2, [2]."""
+    """What to write around raised or lowered text, given the text on each side: 10^6, H_2O, 1 1/2, [2]."""
     text = node.text().strip()
     mark = "^" if node.tag == "sup" else "_"
     if text.isalnum() and any("#" in inner.get("href") for inner in node.elements()):
         return "[", "]"  # a footnote
     if not WORD_CHARACTER.search(text) or text.startswith("[") or (before[-1:].isdigit() and text in ORDINAL_ENDINGS):
         return "", ""
-    if text.isdigit() and mark == "^" and after.startswith(("⁄", "∕", "/_")) and not before[-1:].isalpha():
-        return GAP, ""
+    if text.isdigit() and mark == "^" and FRACTION_BAR.match(after) and not before[-1:].isalpha():
+        return GAP, ""  # a numerator
     if text.isdigit() and mark == "_" and before.endswith(("⁄", "∕", "/")):
         return "", ""
-    is_price = AMOUNT_BEFORE.search(before) or (before[-1:].isdigit() and CURRENCY_AFTER.match(after))
-    if CENTS.fullmatch(text) and is_price and not LIKELY_POWER.search(f"{before}^{text}"):
-        return "." if before[-1].isdigit() and text.isdigit() else "", ""
     is_simple = SIMPLE_SCRIPT.fullmatch(text) and not (text[-1].isdigit() and after[:1].isdigit())
     return (mark, "") if is_simple else (mark + "(", ")")
 
 
 def spell_scripts(node: Node, parent: Node) -> None:
-    def text_of_items(items: Sequence[Item]) -> str:
-        return "".join(item if isinstance(item, str) else "_" * (item.tag == "sub") + item.text() for item in items)
-
     for place, item in enumerate(node.children):
         if isinstance(item, Node) and item.tag in ("sup", "sub"):
-            before = text_of_items(node.children[max(0, place - 3) : place])[-30:].replace(GAP, "")
-            opening, closing = script_marks(item, before, text_of_items(node.children[place + 1 : place + 3]))
-            item.children = [opening, *item.children, closing]
+            before = element("span", node.children[max(0, place - 3) : place]).text().replace(GAP, "")
+            after = element("span", node.children[place + 1 : place + 3]).text()
+            enclose(*script_marks(item, before, after), item, node)
 
 
 def note_script(node: Node, parent: Node) -> None:
@@ -2294,16 +2299,7 @@ def spell_input(node: Node, parent: Node) -> None:
     if kind in ("checkbox", "radio") and (node.has("disabled") or (is_content and "toggle" not in node.source)):
         node.children = ["[x] " if node.has("checked") else "[ ] "]
     elif kind in ("text", "number") and (node.has("readonly") or parent.tag in (*CELLS, "p")):
-        become(node, "code", node.get("value"))
-
-
-def spell_tick(node: Node, parent: Node) -> None:
-    """A tick box that is no <input>."""
-    if node.tag == "li" or (node.has("aria-checked") and parent.tag in HOLDS_TICKS):
-        states = [node.get("aria-checked"), node.get("data-list"), *node.get("class").split()]
-        is_ticked = "true" in states or "checked" in states
-        first = next((child for child in node.children[:1] if isinstance(child, Node) and child.tag == "p"), node)
-        first.children[:0] = [] if node.find("input") else ["[x] " if is_ticked else "[ ] "]
+        rewrite(node, "code", node.get("value"))
 
 
 def spell_picture(node: Node, parent: Node) -> None:
@@ -2314,14 +2310,14 @@ def spell_picture(node: Node, parent: Node) -> None:
 
 def spell_options(node: Node, parent: Node) -> None:
     options = [inner for inner in node.descendants() if inner.tag == "option"]
-    texts = [option.text().strip() + " (chosen)" * option.has("selected") for option in options]
+    texts = [option.text().strip() + (" (chosen)" if option.has("selected") else "") for option in options]
     node.children = [f" [{' / '.join(texts)}] "]
 
 
 def spell_drawing(node: Node, parent: Node) -> None:
     """The words in a drawing are kept. An icon becomes a picture that only an otherwise empty cell will show."""
-    if not node.children and parent.tag not in ("p", "figure"):
-        node.tag = "icon"
+    if parent.tag not in ("p", "figure") and not node.elements():
+        rewrite(node, "icon")
         return
     parts = list(node.descendants())
     words = " ".join([part.text() for part in parts if part.tag in ("text", "foreignobject")]).strip()
@@ -2329,16 +2325,16 @@ def spell_drawing(node: Node, parent: Node) -> None:
     before = parent.children[-2] if len(parent.children) > 1 else ""
     is_in_text = parent.tag == "figure" or (parent.tag == "p" and isinstance(before, str) and before.strip())
     if words or (is_in_text and node.get("aria-hidden") != "true" and "icon" not in node.source):
-        become(node, VERBATIM, GAP, f"[drawing: {node.get('aria-label') or title} {words}".strip(": ") + "]", GAP)
+        rewrite(node, VERBATIM, GAP, f"[drawing: {node.get('aria-label') or title} {words}".strip(": ") + "]", GAP)
     else:
-        become(node, "icon", *([element("icon", alt=title)] if title else []))
+        rewrite(node, "icon", *([element("icon", alt=title)] if title else []))
 
 
 def spell_email(node: Node, parent: Node) -> None:
     """Cloudflare masks whatever has an @, even a package's version: hex bytes, each XORed with the first."""
     with suppress(ValueError):
         key, *masked = bytes.fromhex(node.get("data-cfemail"))
-        become(node, "span", visible(bytes(byte ^ key for byte in masked).decode()))
+        rewrite(node, "span", visible(bytes(byte ^ key for byte in masked).decode()))
 
 
 def drop_shrunk(node: Node, parent: Node) -> None:
@@ -2349,21 +2345,14 @@ def drop_shrunk(node: Node, parent: Node) -> None:
             drop_shrunk(child, node)
 
 
-ARIA_TAGS = {
-    "table": "table",
-    "grid": "table",
-    "gridcell": "td",
-    "rowgroup": "tbody",
-    "row": "tr",
-    "cell": "td",
-    "columnheader": "th",
-    "rowheader": "th",
-}
+ARIA_TAGS = by_word(
+    {"table": "table grid", "tbody": "rowgroup", "tr": "row", "td": "cell gridcell", "th": "columnheader rowheader"}
+)
 
 
 def take_role(node: Node, parent: Node) -> None:
     if node.tag in ("div", "span") and node.get("role") in ARIA_TAGS:
-        become(node, ARIA_TAGS[node.get("role")], *node.children)
+        rewrite(node, ARIA_TAGS[node.get("role")], *node.children)
 
 
 def set_as_block(node: Node, parent: Node) -> None:
@@ -2377,18 +2366,16 @@ def set_apart(node: Node, parent: Node) -> None:
 
 
 def set_children_apart(node: Node, parent: Node) -> None:
+    """The children of a flex box or a grid are boxes. A grid that names no columns has one."""
+    style = node.style()
+    is_column = "direction:column" in style or (";display:grid;" in style and ";grid" not in style)
     for child in node.elements():
-        (set_as_block if "direction:column" in node.style() else set_apart)(child, node)
+        child.is_block |= is_column
+        set_apart(child, node)
 
 
 NOT_IN_CODE = (*HEADINGS, "p", "pre", "table", "ul", "img")
 SOURCE_BREAK = pattern(r"\n[ \t\n]*")
-
-
-def rewrite_text(node: Node, rewrite: Callable[[str], Iterable[Item]]) -> None:
-    for inner in (node, *node.descendants()):
-        pieces = (rewrite(item) if isinstance(item, str) else [item] for item in inner.children)
-        inner.children = [piece for items in pieces for piece in items]
 
 
 def take_as_code(node: Node, parent: Node) -> None:
@@ -2397,18 +2384,14 @@ def take_as_code(node: Node, parent: Node) -> None:
         return
     is_named = node.tag == "div" and not node.find("a") and ("code" in node.source or "whitespace-pre" in node.source)
     keeps_space = ";white-space:pre" in node.style()
-    if node.elements() and has_lines(node):
+    if node.elements() and "\n" in plain_text(node.children):
         if not keeps_space:
             drop_source_breaks(node)
-        become(node, "pre", *node.children)
+        take_as_listing(node, parent)
     elif (is_named or keeps_space) and "\n" in node.text().strip():
-        become(node, "pre", *node.children)
+        take_as_listing(node, parent)
     elif node.tag in CODE_TAGS and getattr(parent.children[-2:][0], "tag", "") in CODE_TAGS:
         parent.children.insert(-1, GAP)
-    elif node.tag in ("p", "div"):
-        continue_listing(node, parent)
-    elif node.tag == "span" and parent.tag in ("p", "div") and len(parent.children) == 1:
-        parent.traits += ("code line",)
 
 
 def drop_source_breaks(node: Node) -> None:
@@ -2423,46 +2406,15 @@ def drop_source_breaks(node: Node) -> None:
         before = item
 
 
-def is_line_of_code(node: Node) -> bool:
-    """A paragraph that is set as code, or holds just one span that is, and does not read like prose."""
-    is_set_so = "code" in node.traits or ("code line" in node.traits and len(node.children) == 1)
-    if node.tag not in ("p", "div") or not is_set_so:
-        return False
-    text = node.text().strip()
-    return len(text) < 120 and not text.endswith(".") and not node.find("a")
-
-
-def continue_listing(node: Node, parent: Node) -> None:
-    """Word processors write each line of a listing as a paragraph."""
-    earlier = [item for item in parent.children[-3:-1] if isinstance(item, Node) or item.strip()]
-    if not earlier or isinstance(last := earlier[-1], str) or not is_line_of_code(node):
-        return
-    if is_line_of_code(last):
-        become(last, "pre", as_line(last))
-        last.traits = ("joined",)
-    if "joined" in last.traits:
-        last.children.append(as_line(node))
-        del parent.children[parent.children.index(last, -3) + 1 :]
-
-
-def as_line(node: Node) -> Node:
-    line = element("div", node.children)
-    drop_source_breaks(line)
-    return line
-
-
-def has_lines(node: Node) -> bool:
-    lines = (inner for inner in node.descendants() if inner.tag == "br" or inner.is_block)
-    return any(lines) and "\n" in plain_text(node.children)
-
-
 def keep_lines(node: Node, parent: Node) -> None:
+    """Line ends in the source are shown as such."""
     if node.tag not in CODE_TAGS and not node.find(*NOT_IN_CODE):
-        rewrite_text(node, lambda text: [piece for line in text.split("\n") for piece in (Node("br"), line)][1:])
+        for inner in (node, *node.descendants()):
+            inner.children = [item.replace("\n", BREAK) if isinstance(item, str) else item for item in inner.children]
 
 
 def take_as_listing(node: Node, parent: Node) -> None:
-    become(node, "pre", *node.children)
+    rewrite(node, "pre", *node.children)
 
 
 Spelling = Callable[[Node, Node], None]
@@ -2470,7 +2422,6 @@ SPELLINGS: dict[str, Spelling] = {
     "role": take_role,
     "shrunk": drop_shrunk,
     "code": take_as_code,
-    "code line": continue_listing,
     "listing": take_as_listing,
     "lines": keep_lines,
     "block": set_as_block,
@@ -2484,15 +2435,13 @@ SPELLINGS: dict[str, Spelling] = {
     "quote": partial(enclose, "“", "”"),
     "aside": partial(enclose, "(", ")"),
     "input": spell_input,
-    "tick": spell_tick,
     "picture": spell_picture,
     "options": spell_options,
     "drawing": spell_drawing,
     "email": spell_email,
 }
-TAG_TRAITS = {
-    tag: (trait,)
-    for trait, tags in {
+TAG_TRAITS = by_word(
+    {
         "code": "code kbd samp tt",
         "listing": "xmp textarea",
         "math": "math m:math mml:math",
@@ -2504,9 +2453,8 @@ TAG_TRAITS = {
         "input": "input",
         "options": "select",
         "drawing": "svg",
-    }.items()
-    for tag in tags.split()
-}
+    }
+)
 STYLE_TRAITS = {
     "shrunk": pattern(r";font-size:0(?:\.0+)?[a-z%]*;"),
     "code": pattern(r";white-space:pre;|;font(?:-family)?:[^;]*(?:mono(?:space)?\b|courier|consolas|menlo)"),
@@ -2521,45 +2469,46 @@ STYLE_TRAITS = {
         r";display:(?:inline-\w+|table-cell);|;float:[lr]|;position:abs|;(?:margin|padding)(?:-left:|-right:|:0(?:px)?)0?\.?[1-9]"
     ),
 }
-CLASS_TRAITS = {  # names that mean the same in every style sheet that has them
-    **dict.fromkeys(("katex-html", "MathJax", "latex", "ql-formula"), "formula"),
-    **dict.fromkeys(("flex", "d-flex", "inline-flex", "grid", "d-grid"), "row"),
-    **dict.fromkeys(("line-through", "text-decoration-line-through"), "struck"),
-    **dict.fromkeys(("cm-content", "view-lines", "CodeMirror-code"), "listing"),  # editors
-    **dict.fromkeys(("block", "d-block"), "block"),
-    **dict.fromkeys(("sup", "superscript", "align-super", "subscript", "align-sub"), "script"),
-    "checked": "tick",
-    **dict.fromkeys(("font-mono", "font-monospace", "whitespace-pre", "fragment"), "code"),
-    **dict.fromkeys(("code", "codeblock", "code-block", "w3-code"), "code"),
-    **dict.fromkeys(("sr-only", "visually-hidden", "visuallyhidden", "screen-reader-text"), "spoken"),
-    **dict.fromkeys(("tabbed-block", "sd-tab-content"), "tabpanel"),  # tabs made of radio buttons have no roles
-    "__cf_email__": "email",
-}
-ROLE_TRAITS = {**dict.fromkeys(ARIA_TAGS, "role"), "tab": "tab", "tabpanel": "tabpanel", "math": "formula"}
-ROLE_TRAITS |= {"checkbox": "tick", "switch": "tick", "img": "picture"}
+# Class names that mean the same in every style sheet that has them.
+CLASS_TRAITS = by_word(
+    {
+        "formula": "katex-html MathJax latex ql-formula",
+        "row": "flex d-flex inline-flex grid d-grid",
+        "struck": "line-through text-decoration-line-through",
+        "listing": "cm-content view-lines CodeMirror-code",  # editors
+        "block": "block d-block",
+        "script": "sup superscript align-super subscript align-sub",
+        "code": "font-mono font-monospace whitespace-pre fragment code codeblock code-block w3-code",
+        "spoken": "sr-only visually-hidden visuallyhidden screen-reader-text",
+        "tabpanel": "tabbed-block sd-tab-content",  # tabs made of radio buttons have no roles
+        "email": "__cf_email__",
+    }
+)
+ROLE_TRAITS = by_word(
+    {"role": " ".join(ARIA_TAGS), "tab": "tab", "tabpanel": "tabpanel", "formula": "math", "picture": "img"}
+)
 
 OPENERS = ("aria-controls", "data-target", "data-bs-target", "popovertarget", "aria-expanded")
 NOTE_ATTRIBUTES = ("data-bs-content", "data-tippy-content", "data-tooltip")  # their text opens on a click
-ATTRIBUTE_TRAITS = {
-    **dict.fromkeys(TEX_ATTRIBUTES, "formula"),
-    **dict.fromkeys(OPENERS, "opener"),
-    **dict.fromkeys(NOTE_ATTRIBUTES, "note"),
-}
+ATTRIBUTE_TRAITS = by_word(
+    {"formula": " ".join(TEX_ATTRIBUTES), "opener": " ".join(OPENERS), "note": " ".join(NOTE_ATTRIBUTES)}
+)
 INVISIBLE_STYLE = pattern(r";display:none;|;visibility:(?:hidden|collapse);|;(?:left|top|text-indent):-(?:\d{4}|999)")
 NO_EXTENT = pattern(r";(?:max-)?(?:height|width):[01](?:px)?;")
 NO_OPACITY = pattern(r";opacity:0(?:\.0+)?%?;")
 FADES_IN = pattern("transform|transition|animat|data-w-id")
-SWITCHED_OFF = word_set("hidden d-none is-hidden")
+SWITCHED_OFF = word_set("hidden d-none is-hidden dropdown-menu")
 SWITCHED_ON = pattern(r"[:-](?:block|flex|grid|inline|table|contents)|visible|show")  # at some width or in some state
 # Hidden now, but one click away (tabs, accordions), shown once streamed (React's S:0), or shown as a picture (math).
 REVEALED = pattern(
     r"(?i)(?:\b|_)tab(?:s|panel|content|pane|item)?(?:\b|_)|accordion|collaps|faq|answer|spoiler|mathml|\bS:\w+$"
 )
+FOLDS = pattern(r"(?i)collaps|accordion")
 OPENS_BESIDE = pattern(
     r"(?i)(?:foot|side|end|margin)-?note|tooltip|popover|popup|modal|dialog|dropdown|submenu|read-?more"
 )
 # Attributes are worth parsing only if their text has one of these words, which few have.
-TELLING_WORDS = SWITCHED_OFF.union(map(str.lower, CLASS_TRAITS), ATTRIBUTE_TRAITS, word_set("style role for data-list"))
+TRAIT_WORDS = SWITCHED_OFF.union(map(str.lower, CLASS_TRAITS), ATTRIBUTE_TRAITS, word_set("style role for"))
 
 
 def hides(style: str, source: str) -> bool:
@@ -2586,7 +2535,7 @@ def style_traits(style: str) -> tuple[str, ...]:
 def traits_of(node: Node) -> tuple[str, ...]:
     """What an element's attributes make of it, whatever its tag."""
     spaced = node.source.lower().replace('"', " ").replace("'", " ").replace("=", " ")
-    words = TELLING_WORDS.intersection(spaced.split())
+    words = TRAIT_WORDS.intersection(spaced.split())
     if not words:
         return ()
     attributes = node.attributes()
@@ -2595,8 +2544,6 @@ def traits_of(node: Node) -> tuple[str, ...]:
     traits += [ATTRIBUTE_TRAITS[name] for name in attributes if name in ATTRIBUTE_TRAITS]
     if "tab" in attributes.get("for", ""):
         traits.append("tab")
-    if attributes.get("data-list", "").endswith("checked"):
-        traits.append("tick")
     if ("style" in words or words & SWITCHED_OFF) and is_hidden(node):
         traits.append("hidden")
     return tuple(dict.fromkeys(filter(None, traits)))
@@ -2606,19 +2553,19 @@ def traits_of(node: Node) -> tuple[str, ...]:
 # 9. HTML to the tree
 # ======================================================================================================================
 # TreeBuilder is a state machine on HTMLParser's documented callbacks: a stack of open elements, closed as browsers
-# close them. What no reader sees is built too, but is not attached to the tree. `tokenize` drives the same callbacks in
-# half the time of HTMLParser.feed, and in linear time on any input; a test holds the two to the same tree.
+# close them. What no reader sees is built too, but is not attached to the tree. QuickBuilder spares HTMLParser some
+# work through its undocumented hooks. Were those ever not called, the callbacks alone would build the same tree.
 
 VOID_TAGS = word_set("br embed frame hr img input source")
 RAW_TAGS = word_set("script style title textarea iframe noembed noframes xmp")  # what they hold is not markup
 EMBEDS = ("iframe", "amp-iframe", "frame", "embed", "object", "video", "audio")
-UNSEEN_TAGS = RAW_TAGS | word_set("template select datalist canvas rp")
+UNSEEN_TAGS = RAW_TAGS | word_set("template select datalist canvas rp rt")
 STATEMENTS = word_set("area base html link meta")  # they show nothing, but say something of the page
 IGNORED_TAGS = STATEMENTS | word_set("head body col param track wbr")
 WANTED_AGAIN = STATEMENTS.union(EMBEDS, ["a", "input", "script", "time", "title"])
 SPECIAL_TAGS = UNSEEN_TAGS | TAG_TRAITS.keys()
 SKIMMED_TAGS = ("nav", "footer")  # a third of a typical page, and no part of its main content
-TAKEN_WHOLE = RAW_TAGS.union(SKIMMED_TAGS, ["svg"])
+MAY_BE_RAW = RAW_TAGS.union(SKIMMED_TAGS, ["svg"])
 OWN_FOOTERS = ("article", "blockquote", "figure", "li", "main")  # a footer in these is not the page's
 # For a start tag: the open elements that it ends, each unless one of those listed with it was opened since.
 IMPLIED_ENDS = {
@@ -2640,7 +2587,7 @@ IMPLIED_ENDS = {
 PAGE_MARGIN = pattern(r"(?i)(?:^| )(?:header|nav|navbar|aside|sidebar|footer)(?: |$)")
 ACCORDION_REACH = 4  # elements from a button that expands something to the panel that it opens
 SIGN_OF_FRACTION = pattern("^[+/]$")  # a bar that only a style sheet draws is spoken
-MIN_CURTAIN = 1000  # characters
+MIN_HIDDEN_PAGE = 1000  # characters
 
 
 TYPE_TAGS = word_set("b em font i ins mark o:p strong u")
@@ -2658,10 +2605,11 @@ def only_sets_type(node: Node) -> bool:
 
 
 class TreeBuilder(HTMLParser):
-    def __init__(self, deadline: Deadline, full_page: bool) -> None:
+    def __init__(self, deadline: Deadline, options: FetchOptions) -> None:
         super().__init__()
         self.deadline = deadline
-        self.full_page = full_page
+        self.full_page = options.full_page
+        self.reads_menus = options.reads_menus
         self.document = Document()
         self.count = 0  # of elements so far
         self.open = [self.document.root]
@@ -2679,21 +2627,29 @@ class TreeBuilder(HTMLParser):
 
     handle_startendtag = handle_starttag
 
+    def parse_marked_section(self, i: int, report: bool = True) -> int:
+        """Browsers take <![ for a comment. Before Python 3.13.4, HTMLParser raises an error at most of them."""
+        return self.parse_bogus_comment(i)
+
     def handle_data(self, data: str) -> None:
         holder = self.open[-1]
-        if data[:1].isdigit() and self.last_text[-1:].isdigit() and self.parts_numbers(data):
+        if self.cdata_elem:
+            holder.children.append(unescape(data) if holder.tag in ("title", "textarea") else data)
+            return
+        if data[:1].isdigit() and self.last_text[-1:].isdigit() and self.separates_numbers(data):
             holder.children.append(GAP)
         holder.children.append(data)
         if "spoken" not in holder.traits:
             self.last_text = data
             self.since_text = [holder]
 
-    def parts_numbers(self, data: str) -> bool:
+    def separates_numbers(self, data: str) -> bool:
         """Whether the edges between two runs of digits are those of boxes.
 
         Only a style sheet could say, but nearly always they are, and 12 beside 40 must not read as 1240.
         """
-        if len(self.last_text + data) == 2 or len(self.open) > MAX_DEPTH:  # single digits are a counter's wheels
+        # Animated counters put each digit in a span of its own, so two single digits stay joined.
+        if len(self.last_text + data) == 2 or len(self.open) > MAX_DEPTH:
             return False
         edges = self.since_text[1:20] if self.since_text[0] in self.open else self.since_text[:20]
         if any(node.tag == "pre" or not SPACED_BY_RULE.isdisjoint(node.traits) for node in self.open + edges):
@@ -2717,6 +2673,8 @@ class TreeBuilder(HTMLParser):
         if tag in IGNORED_TAGS:
             return
         self.count += 1
+        if not self.count % 1024:
+            self.deadline.check_size(self.count)
         self.since_text.append(node)
         opened = self.open
         innermost = self.innermost
@@ -2768,8 +2726,8 @@ class TreeBuilder(HTMLParser):
 
     def judge(self, node: Node, traits: tuple[str, ...]) -> bool:
         """Give an element its traits, and tell whether a reader sees it."""
-        own = TAG_TRAITS.get(node.tag, ())
-        node.traits = traits if own and own[0] in traits else own + traits
+        own = TAG_TRAITS.get(node.tag)
+        node.traits = (own, *traits) if own and own not in traits else traits
         if traits and not self.heed_traits(node, traits):
             return False
         if node.tag == "input" and "password" in node.source.lower() and node.get("type").lower() == "password":
@@ -2801,7 +2759,8 @@ class TreeBuilder(HTMLParser):
         if node.tag in ("select", "textarea"):
             return self.full_page or node.has("readonly") or self.open[-1].tag in (*CELLS, "p")
         is_label = node.tag == "title" and self.nearest(["svg"]) > 0
-        return is_label or node.tag in ("xmp", "iframe") or node.has("shadowrootmode")
+        is_reading = node.tag == "rt" and self.full_page  # elsewhere it would split the word that it stands over
+        return is_label or is_reading or node.tag in ("xmp", "iframe") or node.has("shadowrootmode")
 
     def note_password(self, node: Node) -> None:
         """A login box in a site's header or sidebar does not make a login page."""
@@ -2816,14 +2775,16 @@ class TreeBuilder(HTMLParser):
             self.panel_due = self.count + ACCORDION_REACH
 
     def can_be_opened(self, node: Node) -> bool:
-        if node.is_block and self.count <= self.panel_due:
-            self.panel_due = 0
-            return True
-        names = f"{node.get('role')} {node.get('class')} {node.get('id')}"
-        if (opens := OPENS_BESIDE.search(names)) and (self.full_page or opens[0].lower().endswith("note")):
+        """Whether a hidden element is shown. Pop-ups and menus belong to the full page alone, unlike notes."""
+        opens = OPENS_BESIDE.search(f"{node.get('role')} {node.get('class')} {node.get('id')}")
+        if opens and (self.full_page or opens[0].lower().endswith("note")):
             node.traits += () if node.is_block else ("aside", "apart")
             return True
-        return node.get("id") in self.controlled
+        if opens or not node.is_block:
+            return node.get("id") in self.controlled
+        is_panel = self.count <= self.panel_due
+        self.panel_due = 0
+        return bool(is_panel or node.get("id") in self.controlled or FOLDS.search(self.open[-1].get("class")))
 
     def finish(self, url: str) -> Document:
         self.close_to(1)
@@ -2836,7 +2797,7 @@ class TreeBuilder(HTMLParser):
             mark_embed(node, document.base(url))
         for node in document.found["note"] if self.full_page else ():
             node.children += [f" ({one_line(text, 2000)})" for text in map(node.get, NOTE_ATTRIBUTES) if text]
-        lift_curtain(document)
+        show_hidden_page(document)
         label_tabs(document.found["tab"], document.found["tabpanel"])
         return document
 
@@ -2851,7 +2812,7 @@ def mark_embed(node: Node, base: str) -> None:
     if is_seen and address and not address.startswith(("data:", "about:", "javascript:", "blob:")):
         node.children = [element(VERBATIM, [GAP, visible(f"[{label} {quote(address, URL_SAFE + '#')}]"), GAP])]
     elif is_seen and node.get("srcdoc"):
-        node.children = [GAP, f"[{label} {one_line(unescaped(ANY_TAG.sub(' ', node.get('srcdoc'))), 2000)}]", GAP]
+        node.children = [GAP, f"[{label} {one_line(unescape_closed(ANY_TAG.sub(' ', node.get('srcdoc'))), 2000)}]", GAP]
     elif node.tag != "object":
         node.children = []
 
@@ -2867,102 +2828,102 @@ def label_tabs(tabs: list[Node], panels: list[Node]) -> None:
             tab.children = []
 
 
-def lift_curtain(document: Document) -> None:
+def show_hidden_page(document: Document) -> None:
     """Some sites hide the article, or the whole page, until a script has run. It is most of the page's text."""
-    hidden = document.found["hidden"]
-    sizes = [latin_length(" ".join(node.text().split())) for node in hidden]
-    if hidden and max(sizes) > MIN_CURTAIN:
-        place = sizes.index(max(sizes))
-        has_room = "visibility" in hidden[place].source  # the layout keeps a place for it
-        if has_room or any(node.tag in ("h1", "main") for node in hidden[place].descendants()):
-            if sizes[place] > 2 * latin_length(" ".join(document.root.text().split())):
-                document.root.children.append(hidden.pop(place))
+
+    def size_of(node: Node) -> int:
+        return latin_length(" ".join(node.text().split()))
+
+    node = max(document.found["hidden"], key=size_of, default=Node("div"))
+    is_page = "visibility" in node.source or node.find("h1", "main")  # with visibility, the layout keeps its place
+    if is_page and size_of(node) > MIN_HIDDEN_PAGE and size_of(node) > 2 * size_of(document.root):
+        document.root.children.append(node)
+        document.found["hidden"].remove(node)
 
 
-# A tag, the text after it, and its own end tag if that comes next; or a comment or declaration and its text. All that
-# follows the name is optional, so the pattern cannot fail and backtrack. (x|) takes far less time than (x)?.
-ATTRIBUTES = r"""[^>=]*(?:=\s*(?:"[^"]*"|'[^']*'|)[^>=]*){0,1000}"""
-TOKEN = pattern(
-    rf"(?s)(?:<(/?)([a-zA-Z][^\s/>]*)({ATTRIBUTES})>?|<!(?=--).*?(?:--!?>|\Z)|<[!?/][^>]*>?|(<)|(?=.))"
-    r"([^<]*)(</\2>|)"
+# All that follows the name is optional, so the pattern cannot fail and backtrack.
+START_TAG = pattern(r"""<([^\s/>]*)([^>=]*(?:=\s*(?:"[^"]*"|'[^']*'|)[^>=]*){0,1000})>?""")
+PLAIN_END_TAG = pattern(r"</([a-z][a-z1-6]*)>")
+END_TAGS = {tag: pattern(rf"</(?i:{tag})\s*>") for tag in MAY_BE_RAW}
+# What shows that an element has to be parsed: in a menu, content or what may hide an end tag; in a drawing, words.
+NEEDS_PARSING = {tag: pattern(rf"<(?i:{tag})\b") for tag in RAW_TAGS} | by_word(
+    {
+        pattern(
+            r"(?s)<(?:(?i:nav|footer|h1|main|article)\b|!--(?!.{0,2000}?-->)|script(?!.{0,2000}?</script))"
+        ): "nav footer",
+        pattern(r"<(?i:text|title|foreignobject|svg)\b"): "svg",
+    }
 )
-END_TAGS = {tag: pattern(rf"</(?i:{tag})(?=[\s/>])[^>]*>?") for tag in TAKEN_WHOLE}
-CLEANED_FIRST = {"\r\n": "\n", "\r": "\n", **dict.fromkeys("\0\1\2\3", "")}  # those four become our own marks
-MAY_BE_CONTENT = pattern(r"<(?i:nav|footer|h1|main|article)\b")
-WORDS_IN_DRAWING = pattern(r"<(?i:text|title|foreignobject|svg)\b")
+CLEANED_FIRST = {"\r\n": "\n", "\r": "\n", **dict.fromkeys(OWN_MARKS, "")}
+LAST_MARKUP = "<!---->"  # makes the parser hand over all text; its close() is quadratic in older Pythons
 
 
-def tokenize(html: str, builder: TreeBuilder, skim: bool) -> None:
-    ends: dict[str, re.Match[str] | None] = {}  # the end tag last found for each tag that is taken whole
-    tokens = TOKEN.finditer(html)
-    for count in range(len(html)):
-        if not (found := next(tokens, None)):
-            break
-        if not count % 4096:
-            builder.deadline.check_size(max(builder.count, count // 3))  # comments and stray end tags cost time too
-        slash, tag, source, bare, text, closer = found.groups()
-        if slash:
-            builder.handle_endtag(tag.lower())
-        elif tag and (tag := tag.lower()) in TAKEN_WHOLE:
-            start = found.start(5)
-            if tag not in ends or ((end := ends[tag]) and end.start() < start):
-                ends[tag] = END_TAGS[tag].search(html, start)
-            tokens = TOKEN.finditer(html, take_whole(html, builder, Node(tag, source), start, ends[tag], skim))
-            continue
-        elif tag:
-            builder.start_element(tag, source)
-        elif bare:
-            builder.handle_data(bare)
-        if text:
-            builder.handle_data(unescaped(text) if "&" in text else text)
-        if closer:
-            builder.handle_endtag(tag)
+class QuickBuilder(TreeBuilder):
+    """Counts no lines, leaves attributes unparsed, and has what is never shown passed over in the parser's raw mode."""
+
+    def reset(self) -> None:
+        super().reset()
+        self.ends: dict[str, int] = {}  # for each tag, where the end tag that was last found stands
+
+    def updatepos(self, i: int, j: int) -> int:
+        return j
+
+    def parse_starttag(self, i: int) -> int:
+        found: Any = START_TAG.match(self.rawdata, i)
+        tag = found[1].lower()
+        end: int = found.end()
+        if tag in MAY_BE_RAW:
+            self.start_raw(tag, found[2], end)
+        else:
+            self.start_element(tag, found[2])
+        return end
+
+    def parse_endtag(self, i: int) -> int:
+        if not (found := PLAIN_END_TAG.match(self.rawdata, i)) or self.cdata_elem:
+            return super().parse_endtag(i)
+        self.handle_endtag(found[1])
+        return found.end()
+
+    def start_raw(self, tag: str, source: str, start: int) -> None:
+        """Start an element, and switch to raw mode if what it holds is no markup, or is not needed."""
+        html = self.rawdata
+        is_text = tag in RAW_TAGS and not source.endswith("/")
+        is_raw = is_text and tag in ("script", "style")  # these alone run to the page's end if they have no end tag
+        if not is_raw:
+            if self.ends.get(tag, -1) < start:
+                found = END_TAGS[tag].search(html, start)
+                self.ends[tag] = found.start() if found else len(html)
+            stop = self.ends[tag]
+            is_raw = stop < len(html) and (is_text or not NEEDS_PARSING[tag].search(html, start, stop))
+        self.start_element(tag, source.rstrip("/") if is_raw else source)
+        if tag in SKIMMED_TAGS:
+            is_raw = is_raw and self.set_menu_aside(stop - start) and not self.reads_menus
+        if is_raw:
+            self.set_cdata_mode(tag)
+        elif is_text:
+            self.handle_endtag(tag)
+
+    def set_menu_aside(self, size: int) -> bool:
+        """Take the element that has just started out of the tree, unless it may be content."""
+        *_, parent, node = self.open
+        is_note = node.tag == "footer" and (self.nearest(OWN_FOOTERS) or "note" in node.source)
+        is_all = size > len(self.rawdata) * 0.9
+        if self.full_page or is_note or is_all or parent.children[-1:] != [node]:
+            return False
+        parent.children[-1] = Node("hr")
+        parent.is_block = True
+        self.document.menus.append(node)
+        return True
 
 
-def take_whole(html: str, builder: TreeBuilder, node: Node, start: int, end: re.Match[str] | None, skim: bool) -> int:
-    """Pass on an element without tokenizing what is in it, where that is right or safe. Gives where to go on."""
-    tag = node.tag
-    if tag in SKIMMED_TAGS and skim and end and is_menu(html, builder, node, start, end.start()):
-        builder.document.menus.append(html[start : end.start()])
-        builder.start_element("hr", "")
-        return end.end()
-    is_plain_script = tag == "script" and "json" not in node.source and "math/tex" not in node.source
-    if end and node.source[-1:] != "/" and (tag == "style" or (is_plain_script and builder.document.is_scripted)):
-        return end.end()
-    builder.document.is_scripted |= is_plain_script
-    builder.start_element(tag, node.source)
-    stop = end.start() if end else len(html)
-    is_closed = not builder.innermost.get(tag)
-    if tag in SKIMMED_TAGS or (tag == "svg" and (is_closed or not end or WORDS_IN_DRAWING.search(html, start, stop))):
-        return start
-    if is_closed or not (end or tag in ("script", "style")):
-        if not end or re.compile(rf"<(?i:{tag})\b").search(html, start, stop):  # then that end tag is a later one's
-            builder.handle_endtag(tag)
-            return start
-    elif tag in ("title", "textarea"):
-        builder.handle_data(unescaped(html[start:stop]))
-    elif tag == "xmp" or (tag == "script" and not is_plain_script):
-        builder.handle_data(html[start:stop])
-    builder.handle_endtag(tag)
-    return end.end() if end else stop
-
-
-def is_menu(html: str, builder: TreeBuilder, node: Node, start: int, stop: int) -> bool:
-    if node.tag == "footer" and (builder.nearest(OWN_FOOTERS) or "note" in node.source):
-        return False
-    if MAY_BE_CONTENT.search(html, start, stop):
-        return False
-    inner = html[start:stop]  # its end tag must not be mere text in a comment or a script
-    return inner.rfind("<!--") <= inner.rfind("-->") and inner.rfind("<script") <= inner.rfind("</script")
-
-
-def parse_html(html: str, url: str, deadline: Deadline, full_page: bool = True) -> Document:
-    builder = TreeBuilder(deadline, full_page)
+def parse_html(html: str, url: str, deadline: Deadline, options: FetchOptions = WHOLE_PAGE) -> Document:
+    builder = QuickBuilder(deadline, options)
     builder.document.html = html
+    deadline.check_size(html.count("<") // 3)  # comments and stray end tags cost time too
     for old, new in CLEANED_FIRST.items():
         if old[0] in html:  # which is far quicker than a replacement that finds nothing
             html = html.replace(old, new)
-    tokenize(html, builder, skim=not full_page)
+    builder.feed(ENDLESS_NUMBER.sub("&#xfffd", html).replace("--!>", "-->") + LAST_MARKUP)
     return builder.finish(url)
 
 
@@ -2978,8 +2939,7 @@ ROW_GROUPS = word_set("thead tbody tfoot form")
 MAX_PLAIN_CELL = 600  # characters; a table with many longer cells and no header is taken for layout
 ICON_NAME = pattern(r"\b(?:check(?:mark)?|tick|yes|no(?=\.)|times|cross|xmark)\b(?!-(?:in|out))")
 LIST_STYLES = {"lower-alpha": "a", "upper-alpha": "A", "lower-roman": "i", "upper-roman": "I"}
-ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
-ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
+ROMAN = dict(zip("m cm d cd c xc l xl x ix v iv i".split(), (1000, 900, 500, 400, 100, 90, 50, 40, 10, 9, 5, 4, 1)))
 
 
 class Box:
@@ -3181,7 +3141,7 @@ class Layout:
 
     def add_run(self, items: list[Item], box: Box) -> Block:
         pieces: list[str] = []
-        linked = gather(items, pieces)
+        linked = gather_text(items, pieces)
         text = fold_space("".join(pieces)) if pieces else ""
         return self.add(Block(box, items, text, len(text) if box.link or linked > len(text) else linked))
 
@@ -3678,12 +3638,12 @@ def main_content(layout: Layout, document: Document, title: str, url: str) -> li
 # 12. Blocks to text or Markdown
 # ======================================================================================================================
 # TextWriter lays blocks out, with margins for lists and quotes, and records where each heading and anchor lands.
-# MarkdownWriter adds the marks. Its rule is that the Markdown must parse back to the same text: a sign is escaped only
-# where it could be read as a mark, and emphasis that would not parse is left out.
+# MarkdownWriter writes each block of prose out as clean HTML, and has html2text turn that into Markdown. Listings and
+# tables it writes itself. The Markdown must parse back to the same text: a sign is escaped only where it could be read
+# as a mark, and emphasis that would be garbled is left out.
 
 MAX_MARGIN = 40  # deeper lists and quotes are indented no further
 LISTS = ("ul", "ol")
-EMPHASIS = {"b": "b", "strong": "b", "i": "i", "em": "i"}
 LANGUAGE = pattern(
     r"(?:^|\s)(?:language-|lang-|highlight-(?:source-|text-)?|brush:\s*|sourceCode\s+(?=[a-z]))([\w+#-]+)"
 )
@@ -3767,22 +3727,19 @@ class TextWriter:
             self.names += filter(None, (node.get("id"), node.get("name")))
 
     def body(self, block: Block) -> str:
-        if not block.grid and block.box.node.tag != "pre":
-            return self.prose(block)
-        self.note_anchors(block.box.node.children)
+        self.note_anchors(block.box.node.children if block.grid else block.items)
         if block.grid:
             return self.table([[self.inline([cell]) for cell in row] for row in self.deadline.each(block.grid)])
-        return self.code(block)
+        return self.code(block) if block.box.node.tag == "pre" else self.prose(block)
+
+    def prose(self, block: Block) -> str:
+        return block.text
 
     def code(self, block: Block) -> str:
         return block.text
 
     def table(self, rows: list[list[str]]) -> str:
         return "\n".join("\t".join(cell.replace("\n", " ") for cell in row) for row in rows)
-
-    def prose(self, block: Block) -> str:
-        self.note_anchors(block.items)
-        return block.text
 
     def inline(self, items: list[Item]) -> str:
         return plain_text(items)
@@ -3813,48 +3770,13 @@ def code_language(box: Box) -> str:
     return ""
 
 
-class Marker:
-    """Has html2text write the marks for one element. All that we use of its internals is here, and is checked."""
-
-    is_checked = False
-
-    def __init__(self) -> None:
-        self.converter = imported("html2text").HTML2Text(bodywidth=0)
-        self.converter.emphasis_mark = "*"  # unlike _, it works inside a word
-        self.around: dict[str, str] = {}
-        if not Marker.is_checked:
-            self.check()
-
-    def check(self) -> None:
-        with suppress(AttributeError, TypeError):
-            inner = self.mark("b", "x") + self.mark("i", "y")
-            Marker.is_checked = self.mark("h2", self.mark("a", inner, href="u")) == "## [**x***y*](u)"
-        if not Marker.is_checked:
-            raise WebSearchError("setup", "This html2text is not one that we know. Install html2text 2025.4.15.")
-
-    def wrap(self, tag: str, text: str) -> str:
-        """The marks of an element without attributes are the same around any text, so they are asked for once."""
-        if tag not in self.around:
-            self.around[tag] = self.mark(tag, "x")
-        return self.around[tag].replace("x", text)
-
-    def mark(self, tag: str, text: str, **attributes: str) -> str:
-        converter = self.converter
-        converter.start = True
-        converter.preceding_data = ""  # else it adds spaces beside emphasis
-        converter.handle_tag(tag, attributes, True)
-        converter.handle_data(text, True)
-        converter.handle_tag(tag, {}, False)
-        converter.stressed = False
-        return str(converter.finish()).strip()
-
-
-# A stretch of inline content: its link, its emphasis, whether its text is plain or Markdown already, and the text.
-Run = tuple[str, str, bool, str]
-
-
-ESCAPE = "\2"  # stands for a backslash until the whole block shows whether it is needed
-HARD_SPACE = "\3"  # one in code, which must survive folding
+# html2text would change some characters, so these stand in for them until it is done.
+ESCAPE = "\2"  # a backslash that is left out again if the whole block shows that it is not needed
+SHIELDS = {"\\": "\3", "&": "\4", "<": "\5", " ": "\6"}
+SLOT = "\7"  # a link, an image or code, whose HTML is filled in once the text around it has been escaped
+EMPHASIS = by_word({"\16": "b strong", "\17": "i em"})  # each stands at both ends of its text
+EMPHASIZED = pattern(r"(?s)([\016\017])(.*?)\1")
+MAY_BE_EMPHASIZED = pattern(r"(?<![^\s(])[\016\017][^*\n\016\017]+[\016\017](?![^\s.,;:!?)])")
 # What could be taken for a mark: an escape, a star, a backtick, _ at a word's edge, a tag, an entity, a target.
 MARK_LIKE = pattern(
     r"(?=[\\*`_<&(])(?=\\(?![^\W_]| \w)|(?<! )\*|\*(?! )|`|(?<![^\W_])_|_(?![^\W_])|<[^\s=]|<$|&#?\w+;|(?<=\])\()"
@@ -3863,37 +3785,71 @@ MAY_BE_MARK = pattern(r"[]\\*`_<&]")  # a quick look first
 LINE_LIKE_A_BLOCK = pattern(
     r"(?m)^(?:\d{1,9}(?=[.)](?: |$))|(?=#{1,6}(?: |$)|[-+*](?: |$)|>|~~~"  # a list, heading, quote or fence
     r"|[-=][-= ]*$|[_ ]{3,}$|[* ]{3,}$"  # a rule or an underline
-    r"|<[a-zA-Z/!?]|\[(?:[^]\\`]|\\.){0,999}\]:))"  # HTML, or a link's definition
+    r"|<(?!\w+://)[a-zA-Z/!?]|\[(?:[^]\\`]|\\.){0,999}\]:))"  # HTML, or a link's definition
 )
 BRACKET = pattern(r"[][]")
 PAIRED_BRACKETS = pattern(r"[^][]*(?:\[[^][]*\][^][]*)*")
 CLOSING_HASHES = pattern(r"(?<![^ ])(?=#+$)")
 UNUSABLE_LINK = pattern(r"(?i)(?:javascript|vbscript|data|blob):|//\[")
-UNSAFE_IN_LINK = pattern(r"[\s()<>\\`\x00-\x1f]|(?<!//)\[|\](?![:/])")
-EDGES = " \t\n\xa0" + BREAK + GAP
+UNSAFE_IN_LINK = pattern(r"[\s()<>\\`\"\x00-\x1f]|(?<!//)\[|\](?![:/])")
+EDGES = " \t\n\r\f\xa0\u2002\u2003\u2009\u200b\u202f\u3000" + BREAK + GAP
 
 
-def with_edges_outside(text: str, mark: Callable[[str], str]) -> str:
-    core = text.strip().strip(EDGES).strip()
-    return text.replace(core, mark(core), 1) if core else text
+def in_place_of(text: str, mark: str) -> str:
+    """The mark, between the white space at a text's edges."""
+    core = text.strip(EDGES)
+    return text.replace(core, mark, 1) if core else text + mark
 
 
-def can_emphasize(inner: str, outer: str) -> bool:
-    """Whether CommonMark takes a star between these characters for the edge of emphasis."""
-    return outer != "*" and (inner.isalnum() or not outer or outer in EDGES or outer in ".,;:!?()[]\"'-/“”’…。，、")
+def shielded(text: str) -> str:
+    for sign, shield in SHIELDS.items():
+        text = text.replace(sign, shield)
+    return text
 
 
 def settle_escapes(text: str) -> str:
     """A lone star, underscore or backtick marks nothing, nor does a < that nothing closes."""
     if ESCAPE in text:
-        idle = [sign for sign in "*_`" if text.count(sign) == 1] + ["<"] * (">" not in text)
-        for sign in idle:
-            text = text.replace(ESCAPE + sign, sign)
-    return text.replace(ESCAPE, "\\").replace(HARD_SPACE, " ")
+        for sign in "*_`":
+            if text.count(sign) == 1:
+                text = text.replace(ESCAPE + sign, sign)
+        if ">" not in text:
+            text = text.replace(ESCAPE + "<", "<")
+    return text.replace(ESCAPE, "\\")
 
 
-def escaped_text(text: str) -> str:
-    return settle_escapes(MARK_LIKE.sub(ESCAPE, text)) if MAY_BE_MARK.search(text) else text
+def escaped(text: str, is_label: bool = False) -> str:
+    """Mark the signs that could be read as Markdown. In the label of a link, an unpaired bracket is one."""
+    if MAY_BE_MARK.search(text):
+        text = MARK_LIKE.sub(ESCAPE, text)
+    if is_label and not PAIRED_BRACKETS.fullmatch(text):
+        text = BRACKET.sub(ESCAPE + r"\g<0>", text)
+    return text
+
+
+def safe_emphasis(found: re.Match[str]) -> str:
+    """Keep emphasis only around whole words. Elsewhere html2text would add spaces, or the stars would not parse."""
+    return found[0] if MAY_BE_EMPHASIZED.match(found.string, found.start()) else found[2]
+
+
+def emphasis_html(found: re.Match[str]) -> str:
+    """The empty anchor keeps html2text from putting a space before the punctuation that follows."""
+    tag = "b" if found[1] == EMPHASIS["b"] else "i"
+    return f"<{tag}>{found[2]}</{tag}><a></a>"
+
+
+def code_span(node: Node) -> str:
+    lines = code_text(node) if node.tag == "pre" else plain_text(node.children)
+    padded = (f" {line} " if "`" in line else line for line in lines.split("\n") if line)
+    return "<br>".join(shielded(backticks(line, 1) + line + backticks(line, 1)) for line in padded)
+
+
+def has_picture_as_word(items: Sequence[Item]) -> bool:
+    """Whether a picture stands in the middle of a sentence."""
+    for before, item in zip(items, items[1:-1]):
+        if isinstance(item, Node) and item.tag == "img" and isinstance(before, str) and before.rstrip()[-1:].isalnum():
+            return True
+    return False
 
 
 class MarkdownWriter(TextWriter):
@@ -3901,14 +3857,15 @@ class MarkdownWriter(TextWriter):
 
     def __init__(self, deadline: Deadline, url: str, base: str) -> None:
         super().__init__(deadline)
-        self.marker = Marker()
+        self.converter = imported("html2text").HTML2Text(bodywidth=0)
+        self.converter.emphasis_mark = "*"
         self.url = without_fragment(url)
         self.base = base
         self.addresses: dict[str, str] = {}
         self.address_room = 2 * MAX_DOWNLOAD  # a long <base> could else blow a small page up
         self.written: set[tuple[str, str]] = set()  # links, with their words: a repeat needs no address
         self.last_card: Node | None = None
-        self.is_in_formula = False
+        self.needs_pictures = False  # whether the block is a sentence or a formula, in which any picture leaves a mark
 
     def code(self, block: Block) -> str:
         fence = backticks(block.text, 3)
@@ -3920,114 +3877,95 @@ class MarkdownWriter(TextWriter):
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
     def prose(self, block: Block) -> str:
-        tag = block.box.node.tag
+        node = block.box.node
+        items = block.items
         card = block.box.link  # a link around whole blocks
-        link = ""
-        if card and block.text and (tag in HEADINGS or card is not self.last_card):
-            link = self.address(card.get("href"))
-            self.last_card = card
-        if tag == VERBATIM:
+        if node.tag == VERBATIM:
             return block.text
-        self.is_in_formula = "equation" in block.box.node.source or "formula" in block.box.node.source
-        is_bare = len(block.items) == 1 and isinstance(block.items[0], str) and not link
-        text = escaped_text(block.text) if is_bare else self.inline(block.items, link)
-        if tag in HEADINGS and block.text:
-            return self.marker.wrap(tag, CLOSING_HASHES.sub(r"\\", " ".join(text.split())))
+        if card and block.text and (node.tag in HEADINGS or card is not self.last_card):
+            items = [element("a", items, href=card.get("href"))]
+            self.last_card = card
+        self.needs_pictures = "equation" in node.source or "formula" in node.source or has_picture_as_word(items)
+        html = self.clean_html(items)
+        if node.tag in HEADINGS and block.text:
+            return CLOSING_HASHES.sub(r"\\", self.convert(f"<{node.tag}>{html.replace('<br>', ' ')}"))
+        text = self.convert(html)
         return LINE_LIKE_A_BLOCK.sub(r"\g<0>\\", text) if "\n" in text or LINE_LIKE_A_BLOCK.match(text) else text
 
-    def inline(self, items: list[Item], link: str = "") -> str:
-        if len(items) == 1 and isinstance(items[0], str) and not link:
-            return escaped_text(fold_space(items[0]))
-        runs: list[Run] = []
-        self.gather(items, link, "", runs)
-        pieces = [""]
-        for address, group in groupby(runs, itemgetter(0)):
-            text = self.emphasized(list(group), is_in_link=bool(address))
-            if address:
-                text = with_edges_outside(text, partial(self.linked, address))
-            if text.startswith("[") and pieces[-1].endswith("!"):  # that would make it an image
+    def inline(self, items: list[Item]) -> str:
+        """A table's cell. A spreadsheet has millions, and each is a bare string."""
+        if isinstance(items[0], str):
+            return settle_escapes(escaped(fold_space(items[0])))
+        return self.convert(self.clean_html(items))
+
+    def convert(self, html: str) -> str:
+        """Our own backslashes are shielded, so any that come back are html2text's, which escapes too much."""
+        text: str = html and self.converter.handle(html).strip().replace("\\", "").replace("  \n", "\n")
+        for sign, shield in SHIELDS.items():
+            text = text.replace(shield, sign)
+        return settle_escapes(text)
+
+    def clean_html(self, items: list[Item], is_label: bool = False) -> str:
+        """Inline content as HTML that has nothing but links, images, emphasis and line breaks."""
+        if len(items) == 1 and isinstance(items[0], str):  # as half of all are
+            return shielded(escaped(fold_space(items[0]), is_label)).replace("\n", "<br>")
+        slots: list[str] = []
+        text = fold_space(raw_text(items, partial(self.spell, slots, is_label)))
+        for mark in ("\16", "\17"):  # join what an editor has split
+            text = text.replace(mark + mark, "").replace(f"{mark} {mark}", " ")
+        text = escaped(EMPHASIZED.sub(safe_emphasis, text), is_label)
+        first, *rest = EMPHASIZED.sub(emphasis_html, shielded(text)).replace("\n", "<br>").split(SLOT)
+        pieces = [first]
+        for slot, following in zip(slots, rest):
+            if pieces[-1].endswith("!") and slot.startswith("<a"):  # that would make it an image
                 pieces[-1] = pieces[-1][:-1] + ESCAPE + "!"
-            pieces += filter(None, [text])
-        return settle_escapes(fold_space("".join(pieces)))
+            elif pieces[-1].endswith("`") and slot.startswith("`"):
+                pieces.append(" ")
+            pieces.append(slot + following)
+        return "".join(pieces).replace(SHIELDS[" "] + "<i>", " <i>")  # html2text wants to see a space there
 
-    def gather(self, items: Sequence[Item], link: str, emphasis: str, runs: list[Run]) -> None:
-        """Flatten inline content. Markdown cannot nest links, and nested emphasis says little, so the outer wins."""
-        for item in items:
-            if isinstance(item, str):
-                runs.append((link, emphasis, True, item))
-                continue
-            if item.source:
-                self.note_anchor(item)
-            if item.tag == "br":
-                runs.append((link, "", True, BREAK))
-            elif item.tag in CODE_TAGS:
-                self.gather_code(item, link, emphasis, runs)
-            elif item.tag == "img":
-                is_in_sentence = bool(runs and runs[-1][3].rstrip()[-1:].isalnum() and item is not items[-1])
-                is_needed = self.is_in_formula or (is_in_sentence and not link)
-                runs.append((link, emphasis, False, self.image(item, is_needed)))
-            elif item.tag == VERBATIM:
-                runs.append((link, emphasis, False, item.text()))
-            elif item.tag != "a" or not is_permalink(item, item.text().strip()):
-                edge = [Node("br")] if item.is_block else []
-                address = link or (self.address(item.get("href")) if item.tag == "a" else "")
-                children = [*edge, *item.children, *edge, *GAP * (item.tag in ("button", "label"))]
-                self.gather(children, address, emphasis or EMPHASIS.get(item.tag, ""), runs)
+    def spell(self, slots: list[str], is_label: bool, node: Node) -> str | None:
+        """What stands for an element in the text, if not just its content. Links and emphasis do not nest."""
+        tag = node.tag
+        if tag in EMPHASIS and not is_label:
+            text = raw_text(node.children, partial(self.spell, slots, is_label)).replace("\16", "").replace("\17", "")
+            return in_place_of(text, EMPHASIS[tag] + text.strip(EDGES) + EMPHASIS[tag])
+        html = ""
+        if (tag == "a" or tag in CODE_TAGS) and not is_label:
+            html = self.link(node)
+        if tag in CODE_TAGS:
+            html = html or code_span(node)
+        elif tag == "img":
+            html = self.image(node)
+        elif tag == VERBATIM:
+            html = shielded(plain_text(node.children))
+        if not html:
+            return None
+        slots.append(html)
+        return BREAK + SLOT + BREAK if node.is_block else in_place_of(raw_text(node.children), SLOT)
 
-    def gather_code(self, node: Node, link: str, emphasis: str, runs: list[Run]) -> None:
-        text = node.text()
-        if (inner := node.find("a")) and inner.text() == text:
-            link = link or self.address(inner.get("href"))
-        lines = code_text(node).replace(" ", HARD_SPACE) if node.tag == "pre" else plain_text(node.children)
-        for number, line in enumerate(filter(None, lines.split("\n"))):
-            fence = backticks(line, 1)
-            pad = " " if "`" in line else ""
-            touches = runs and runs[-1][3].endswith("`") and not runs[-1][2]
-            edge = BREAK if number or node.is_block else " " if text[:1].isspace() or touches else ""
-            runs += [(link, emphasis, True, edge), (link, emphasis, False, fence + pad + line + pad + fence)]
-        if node.is_block or text[-1:].isspace():
-            runs.append((link, emphasis, True, BREAK if node.is_block else " "))
+    def link(self, node: Node) -> str:
+        """The HTML for a link, or for code that is all one link. '' if it needs no address."""
+        link = node if node.tag == "a" else node.find("a")
+        words = node.text()
+        if not link or link.text() != words or not (address := self.address(link.get("href"))):
+            return ""
+        if words.strip() and (address, words) in self.written:
+            return ""
+        self.written.add((address, words))
+        label = self.clean_html(node.children if node is link else [node], is_label=True).replace("<br>", " ")
+        return label and f'<a href="{shielded(address)}">{label}</a>'
 
-    def emphasized(self, runs: list[Run], is_in_link: bool) -> str:
-        if not any(map(itemgetter(1), runs)):
-            return self.escaped(runs, is_in_link)
-        groups = [(tag, self.escaped(group, is_in_link)) for tag, group in groupby(runs, itemgetter(1))]
-        groups = [(tag, text) for tag, text in groups if text]
-        pieces = [""]
-        for (tag, text), (_, following) in zip(groups, [*groups[1:], ("", "")]):
-            opens = text[0] in EDGES or can_emphasize(text[0], pieces[-1][-1:])
-            closes = text[-1] in EDGES or can_emphasize(text[-1], following[:1])
-            if tag and opens and closes and "*" not in text:
-                text = with_edges_outside(text, partial(self.marker.wrap, tag))
-            pieces.append(ESCAPE + text if text[0] == "(" and pieces[-1].endswith("]") else text)
-        return "".join(pieces)
-
-    @staticmethod
-    def escaped(runs: Iterable[Run], is_in_link: bool) -> str:
-        pieces = []
-        for is_plain, group in groupby(filter(itemgetter(3), runs), itemgetter(2)):
-            text = "".join(map(itemgetter(3), group))
-            if is_plain:
-                text = text if text.isascii() else WRAP_IN_IDEOGRAPHS.sub("", text)
-                text = MARK_LIKE.sub(ESCAPE, text) if MAY_BE_MARK.search(text) else text
-            if is_plain and is_in_link and not PAIRED_BRACKETS.fullmatch(text):
-                text = BRACKET.sub(ESCAPE + r"\g<0>", text)
-            pieces.append(text)
-        return "".join(pieces)
-
-    def linked(self, address: str, text: str) -> str:
-        if (address, text) in self.written and text[0].isalnum() and text[-1].isalnum():
-            return text
-        self.written.add((address, text))
-        return self.marker.mark("a", text.replace(BREAK, " "), href=address)
-
-    def image(self, node: Node, is_needed: bool) -> str:
+    def image(self, node: Node) -> str:
         """One without a description is left out, unless the text needs it. A data: URI would fill the reply."""
-        alt = one_line(node.get("alt")).replace("`", "'") or "picture" * (is_needed and node.number("width", 9) > 1)
+        alt = one_line(node.get("alt")).replace("`", "'")
+        if not alt and self.needs_pictures and node.number("width", 9) > 1:
+            alt = "picture"
         if not alt or node.get("aria-hidden") == "true":
             return ""
-        source = self.address(node.get("data-src") or node.get("src"))
-        return self.marker.mark("img", "", alt=alt, src=source) if source else f"![{alt}]"
+        alt = shielded(escaped(alt, is_label=True))
+        source = shielded(self.address(node.get("data-src") or node.get("src")))
+        return f'<img alt="{escape(alt)}" src="{source}">' if source else f"![{alt}]"
 
     def address(self, reference: str) -> str:
         """An absolute URL that Markdown need not escape. Nothing for scripts, data, or a place on this same page."""
@@ -5080,32 +5018,25 @@ PUBLICATION = pattern(r"(?i)pub(?:lish|date)")
 MENTIONS_REFRESH = pattern(r"equiv\W{1,9}refresh")
 
 BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-# Labels of the WHATWG Encoding standard that Python does not know, or takes for a narrower codec. Without - and _.
-WEB_ENCODINGS = {
-    "utf-8": "unicode11utf8 unicode20utf8",
-    "utf-16-le": "utf16 ucs2 unicode unicodefeff csunicode iso10646ucs2",
-    "utf-16-be": "unicodefffe",
-    "cp1252": "ascii iso88591 userdefined",
-    "cp1254": "iso88599",
-    "cp874": "tis620 iso885911 windows874 dos874",
-    "cp932": "shiftjis windows31j",
-    "cp949": "euckr windows949 ksc56011989 ksc5601 cseuckr csksc56011987 isoir149",
-    "euc_jp": "cseucpkdfmtjapanese",
-    "iso2022_jp_ext": "iso2022jp",
-    "gb18030": "gb2312 gbk csgb2312 gb231280",
-    "big5hkscs": "big5 cnbig5 xbig5",
-    "iso8859-6": "csiso88596e csiso88596i iso88596e iso88596i",
-    "iso8859-7": "suneugreek",
-    "iso8859-8": "csiso88598e csiso88598i iso88598e iso88598i visual logical",
-    "iso8859-15": "csisolatin9",
-    "koi8-r": "koi koi8",
-    "koi8-u": "koi8ru",
-    "mac-roman": "mac csmacintosh",
-    "mac-cyrillic": "macukrainian",
-}
+# Labels that Python does not know, or takes for a narrower codec than the web does. Without - and _.
+WEB_ENCODINGS = by_word(
+    {
+        "utf-16-le": "utf16 ucs2 unicode",
+        "cp1252": "ascii iso88591",
+        "cp1254": "iso88599",
+        "cp874": "tis620 iso885911 windows874",
+        "cp932": "shiftjis windows31j",
+        "cp949": "euckr windows949 ksc56011989 cseuckr",
+        "iso2022_jp_ext": "iso2022jp",
+        "gb18030": "gb2312 gbk",
+        "big5hkscs": "big5",
+        "iso8859-8": "iso88598i",
+        "mac-cyrillic": "macukrainian",
+    }
+)
 TEXT_CODECS = ("utf-8", "utf-16", "iso", "cp", "koi8", "mac", "euc", "gb", "big5")  # not Python's own, such as rot13
 # Undeclared text that is not UTF-8 is one of these. Given all that it knows, the detector misreads plain Spanish.
-LEGACY_CODECS = "cp1252 cp932 euc_jp gb18030 cp949 big5 cp1251 koi8_r cp1253 cp1256 cp874"
+LEGACY_CODECS = "cp1252 cp1250 cp1254 cp932 euc_jp gb18030 cp949 big5 cp1251 koi8_r cp1253 cp1255 cp1256 cp874"
 CHARSET_PARAMETER = pattern(r"""(?i)charset\s*=\s*["']?\s*([\w.:-]+)""")
 COMMENT_OR_SCRIPT = pattern(r"(?s)<!--.*?(?:-->|\Z)|<script.*?(?:</script|\Z)")
 DECLARED_CHARSET = pattern(
@@ -5118,8 +5049,7 @@ def codec_for(label: str) -> str:
     name = label.lower().removeprefix("x-")
     with suppress(LookupError, ValueError):
         name = codecs.lookup(name.replace("iso8859", "iso8859-").replace("--", "-")).name
-    bare = name.replace("-", "").replace("_", "")
-    name = next((codec for codec, labels in WEB_ENCODINGS.items() if bare in labels.split()), name)
+    name = WEB_ENCODINGS.get(name.replace("-", "").replace("_", ""), name)
     with suppress(LookupError, ValueError):
         return codecs.lookup(name).name if name.startswith(TEXT_CODECS) else ""
     return ""
@@ -5138,16 +5068,14 @@ def declared_codec(body: bytes, content_type: str) -> str:
     return "utf-8" if codec.startswith("utf-16") else codec  # we could read the label, so the page is not UTF-16
 
 
-def vendor_character(error: Any) -> tuple[str, int]:
-    """The web's GBK, Big5 and EUC-JP have Microsoft's additions, which Python keeps in other codecs."""
-    pair = error.object[error.start : error.start + 2]
-    if error.encoding == "gb18030" and pair[0] == 0x80:
-        return "€", error.start + 1
-    with suppress(ValueError, LookupError):
-        if error.encoding == "euc_jp" and min(pair) > 0xA0:  # the same character's place in Shift_JIS
-            lead, trail = divmod((pair[0] - 0xA1) * 94 + pair[1] - 0xA1, 188)
+def windows_kanji(error: Any) -> tuple[str, int]:
+    """Japanese text on the web has Microsoft's additions, such as ①, which Python knows only in Shift_JIS."""
+    with suppress(ValueError):
+        if error.encoding in ("euc_jp", "iso2022_jp_ext"):
+            row, cell = (byte % 0x80 - 0x21 for byte in error.object[error.start : error.start + 2])
+            lead, trail = divmod(row * 94 + cell, 188)
             pair = bytes([lead + (0x81 if lead < 0x1F else 0xC1), trail + (0x40 if trail < 0x3F else 0x41)])
-        return pair.decode({"euc_jp": "cp932", "big5hkscs": "cp950"}[error.encoding]), error.start + 2
+            return pair.decode("cp932"), error.start + 2
     return "\ufffd", error.end
 
 
@@ -5161,20 +5089,30 @@ def guessed_codec(body: bytes) -> Any:
     return imported("requests").compat.chardet.detect(sample)["encoding"]
 
 
-def decode(body: bytes, content_type: str) -> str:
+def decode(body: bytes, content_type: str, notes: list[str]) -> str:
+    """Text in its declared encoding, else in UTF-8, else in one that is guessed and named in `notes`."""
     if not (codec := declared_codec(body, content_type)):
         text = body.decode("utf-8", "replace")
         stray_bytes = text.count("\ufffd") - body.count("\ufffd".encode())
         if 5 * stray_bytes <= len(body) - len(text):  # few, beside the bytes that continue a character
             return text
         codec = codec_for(guessed_codec(body) or "") or "cp1252"
-    codecs.register_error(NAME, vendor_character)
+        notes.append(f"No encoding is declared, and it is not UTF-8. {codec} was guessed, so letters may be wrong.")
+    codecs.register_error(NAME, windows_kanji)
     return body.decode(codec, NAME)
 
 
-def text_of(response: Response) -> str:
-    text = decode(response.body, response.headers.get("content-type", ""))
-    return without_keys(text) if response.has_login else text
+class Reading(NamedTuple):
+    """One download on its way to a page."""
+
+    response: Response
+    options: FetchOptions
+    deadline: Deadline
+    notes: list[str]  # what a reader has to say of it
+
+    def text(self) -> str:
+        text = decode(self.response.body, self.response.headers.get("content-type", ""), self.notes)
+        return without_keys(text) if self.response.has_login else text
 
 
 def date_of(document: Document) -> str:
@@ -5190,7 +5128,7 @@ def date_of(document: Document) -> str:
 def obstacle_in(document: Document, words: str) -> str:
     """What stands in place of the content, on a page that shows next to nothing: `words`."""
     html = document.html
-    scripted = document.is_scripted
+    scripted = any("json" not in node.source and "math/tex" not in node.source for node in document.found["script"])
     evidence = html if not words else " ".join([words, *(node.text() for node in document.found["title"])])
     if (scripted or document.found["input"]) and len(html) < 4 * CHUNK and CHALLENGE.search(evidence):
         return "challenge"
@@ -5238,7 +5176,9 @@ def has_gaps(layout: Layout, kept: Sequence[bool]) -> bool:
 
 def omissions(document: Document, layout: Layout, kept: Sequence[bool]) -> Iterator[str]:
     shown = sum([len(block.text) + 1 for block in compress(layout.blocks, kept)])
-    whole = sum([len(block.text) + 1 for block in layout.blocks]) + len(ANY_TAG.sub("", "".join(document.menus)))
+    whole = sum([len(block.text) + 1 for block in layout.blocks]) + len(
+        ANY_TAG.sub("", "".join(map(Node.text, document.menus)))
+    )
     if whole > 1.5 * shown + LITTLE_TEXT or has_gaps(layout, kept):
         yield f"Main content only: {shown / whole:.0%} of the page's text. full_page=true shows the rest."
     if document.found["shrunk"] or any(map(Node.has_text, document.found["hidden"])):
@@ -5269,35 +5209,52 @@ def write_page(document: Document, url: str, options: FetchOptions, deadline: De
 
 
 def web_document(html: str, url: str, options: FetchOptions, deadline: Deadline) -> Document:
-    document = parse_html(html, url, deadline, options.full_page)
-    if document.menus and not document.root.has_text():
-        document = parse_html(html, url, deadline)
+    document = parse_html(html, url, deadline, options)
     named = next((node.text() for node in document.found["title"] if node.text().strip()), "")
     document.title = one_line(named or document.meta("og:title"))
     document.day = date_of(document)
     return document
 
 
-def read_html(response: Response, options: FetchOptions, deadline: Deadline) -> Document:
-    return web_document(text_of(response), response.url, options, deadline)
+def read_html(reading: Reading) -> Document:
+    return web_document(reading.text(), reading.response.url, reading.options, reading.deadline)
 
 
-FENCE_OR_HEADING = pattern(r"(?m)^ {0,3}(?:(`{3,}|~{3,})|(#{1,6}) )([^\n]*)")
+FENCE = pattern(r"(?m)^([ >]*)(?:[-\w.]{1,5} )?(`{3,}(?!`)|~{3,}(?!~))([^`\n]*)$")
+MARKDOWN_HEADING = pattern(
+    r"(?m)^ {0,3}(#{1,6}) ([^\n]*)|(?:\A|(?<=\n\n)|(?<=\n\r\n))([^\W_][^\n]{0,200})\n([=-])\4{2,}[ \r]*$"
+)
 TERMINAL_CODE = pattern(r"\x1b(?:\[[\d;?]*[@-~]|\][^\a\x1b\n]*)")
 NOT_IN_SLUG = pattern(r"[^\w -]")
 FRONT_MATTER = pattern(r"(?s)(---|\+\+\+)[ \t\r]*\n(.{0,5000}?)\n\1\s")
 FRONT_MATTER_FIELD = pattern(r"(?im)^(title|date|lang) ?[:=](.*)")
 
 
-def markdown_headings(text: str, start: int, deadline: Deadline) -> Iterator[Heading]:
-    fence = ""
-    for found in deadline.each(FENCE_OR_HEADING.finditer(text, start)):
-        if found[1] and not fence:
-            fence = found[1]
-        elif found[1] and found[1].startswith(fence) and not found[3].strip():
-            fence = ""
-        elif found[2] and not fence:
-            yield Heading(found.start(), len(found[2]), one_line(CLOSING_HASHES.split(found[3][:500].rstrip())[0], 200))
+def listings(text: str, start: int, end: int) -> Iterator[tuple[re.Match[str], int]]:
+    """The opening fence of each listing in a stretch of Markdown, and where it ends: past `end` if it stays open."""
+    if text.find("```", start, end) < 0 and text.find("~~~", start, end) < 0:  # a quick look first
+        return
+    opened = None
+    for fence in FENCE.finditer(text, start, end):
+        if not opened:
+            opened = fence
+        elif fence[2].startswith(opened[2]) and not fence[3].strip():
+            yield opened, fence.end()
+            opened = None
+    if opened:
+        yield opened, end + 1
+
+
+def markdown_headings(text: str, start: int) -> Iterator[Heading]:
+    code = [(fence.start(), end) for fence, end in listings(text, start, len(text))]
+    for stop, resume in [*code, (len(text), 0)]:
+        for found in MARKDOWN_HEADING.finditer(text, start, stop):
+            hashes, words, underlined, line = found.groups("")
+            level = len(hashes) or (1 if line == "=" else 2)
+            yield Heading(
+                found.start(), level, one_line(underlined or CLOSING_HASHES.split(words[:500].rstrip())[0], 200)
+            )
+        start = resume
 
 
 def slug(heading: str) -> str:
@@ -5311,10 +5268,8 @@ def text_page(text: str, url: str, deadline: Deadline, is_markdown: bool = True)
     text = text if "\n" in text else text.replace("\r", "\n")  # as old Macs end their lines
     front = FRONT_MATTER.match(text)
     facts = {name.lower(): unquoted(value) for name, value in FRONT_MATTER_FIELD.findall(front[2] if front else "")}
-    if is_markdown:
-        deadline.check_size(lines := text.count("\n#"))
-        deadline.reserve(400 * lines)
-    headings = tuple(markdown_headings(text, front.end() if front else 0, deadline)) if is_markdown else ()
+    deadline.reserve(400 * text.count("\n#"))
+    headings = tuple(deadline.each(markdown_headings(text, front.end() if front else 0))) if is_markdown else ()
     anchors = {}
     uses = Counter[str]()
     for heading in deadline.each(headings):
@@ -5326,26 +5281,22 @@ def text_page(text: str, url: str, deadline: Deadline, is_markdown: bool = True)
     return page._replace(language=one_line(facts.get("lang", ""), 20))
 
 
-def read_text(response: Response, options: FetchOptions, deadline: Deadline) -> Page:
-    return text_page(text_of(response), response.url, deadline, is_markdown=False)
-
-
-def read_markdown(response: Response, options: FetchOptions, deadline: Deadline) -> Page:
-    return text_page(text_of(response), response.url, deadline)
+def read_text(reading: Reading, is_markdown: bool = False) -> Page:
+    return text_page(reading.text(), reading.response.url, reading.deadline, is_markdown)
 
 
 DATA_ADDRESS = pattern(r"(?<=\()data:[^)\s]+")
 
 
-def read_notebook(response: Response, options: FetchOptions, deadline: Deadline) -> Page:
+def read_notebook(reading: Reading) -> Page:
     def listing(lines: Iterable[str], language: str) -> str:
         text = "".join(lines).rstrip()
         return text and f"{backticks(text, 3)}{language}\n{text}\n{backticks(text, 3)}"
 
-    notebook = json.loads(response.body)
+    notebook = json.loads(reading.response.body)
     language = dig(notebook, "metadata.language_info.name") or dig(notebook, "metadata.kernelspec.language") or ""
     parts = []
-    for cell in deadline.each(notebook["cells"]):
+    for cell in reading.deadline.each(notebook["cells"]):
         is_code = cell["cell_type"] == "code"
         parts.append(listing(cell["source"], language) if is_code else DATA_ADDRESS.sub("", "".join(cell["source"])))
         for output in cell.get("outputs", ()):
@@ -5353,10 +5304,10 @@ def read_notebook(response: Response, options: FetchOptions, deadline: Deadline)
             data = {kind: "".join(value) for kind, value in output.get("data", {}).items() if kind.startswith("text/")}
             plain = output.get("text") or data.get("text/plain", "")
             if data and (not plain or plain.startswith("<")):  # only the name of an object
-                shown = parse_html(data.get("text/html", ""), "", deadline)
+                shown = parse_html(data.get("text/html", ""), "", reading.deadline)
                 plain = data.get("text/markdown") or plain_text([shown.root])
             parts.append(listing(plain or failure, "output"))
-    return text_page("\n\n".join(filter(None, parts)), response.url, deadline)
+    return text_page("\n\n".join(filter(None, parts)), reading.response.url, reading.deadline)
 
 
 def mail_body(part: Any, url: str, deadline: Deadline) -> Iterator[Item]:
@@ -5371,7 +5322,7 @@ def mail_body(part: Any, url: str, deadline: Deadline) -> Iterator[Item]:
     elif part.get_content_maintype() != "text" or part.is_attachment():
         yield from [element("p", [one_line(f"Attached, not read: {name}")]) for name in [part.get_filename()] if name]
     else:
-        text = visible(decode(part.get_payload(decode=True), str(part["content-type"])).replace("\r", ""))
+        text = visible(decode(part.get_payload(decode=True), str(part["content-type"]), []).replace("\r", ""))
         is_html = part.get_content_subtype() == "html"
         yield parse_html(text, url, deadline).root if is_html else element("pre", [text])
 
@@ -5381,22 +5332,24 @@ def mail_heading(message: Any) -> list[Item]:
     return [element("p", [one_line(f"{name}: {message[name]}", 5000)]) for name in names if name in message]
 
 
-def read_mail(response: Response, options: FetchOptions, deadline: Deadline) -> Document:
+def read_mail(reading: Reading) -> Document:
     """A message, or a web page that was saved as one."""
-    raw = response.body.removeprefix(codecs.BOM_UTF8)
+    raw = reading.response.body.removeprefix(codecs.BOM_UTF8)
     message = imported("email").message_from_bytes(raw, policy=imported("email.policy").default)
     page = message.get_body(("html",))
     if "to" not in message and page is not None and "content-location" in page:
         headers = {"content-type": str(page["content-type"])}
-        document = read_html(Response(response.url, 200, headers, page.get_payload(decode=True)), options, deadline)
+        document = read_html(
+            reading._replace(response=Response(reading.response.url, 200, headers, page.get_payload(decode=True)))
+        )
         document.found["base"].append(element("base", href=page["content-location"]))
         return document
-    items = [*mail_heading(message), *mail_body(message, response.url, deadline)]
+    items = [*mail_heading(message), *mail_body(message, reading.response.url, reading.deadline)]
     return Document(items, one_line(str(message["subject"] or "")), parse_day(str(message["date"])))
 
 
-def read_book(response: Response, options: FetchOptions, deadline: Deadline) -> Document:
-    package = Package(response.body, deadline)
+def read_book(reading: Reading) -> Document:
+    package = Package(reading.response.body, reading.deadline)
     part = attribute(package.tree("META-INF/container.xml").find(".//rootfile"), "full-path")
     book = package.tree(part)
     files = {row.get("id"): urljoin("/" + part, row.get("href"))[1:] for row in book.findall("manifest/item")}
@@ -5405,21 +5358,21 @@ def read_book(response: Response, options: FetchOptions, deadline: Deadline) -> 
     for name in (files[row.get("idref")] for row in book.findall("spine/itemref")):
         if name.encode() in encrypted:
             raise locked()
-        deadline.reserve(20 * len(data := package.read(name)))
-        chapter = parse_html(decode(data, ""), "", deadline)
+        reading.deadline.reserve(20 * len(data := package.read(name)))
+        chapter = parse_html(decode(data, "", reading.notes), "", reading.deadline)
         for link in (link for link in chapter.found["a"] if ":" not in link.get("href")):
             link.tag = "span"  # it leads into the zip
         chapters.append(chapter.root)
     return package.document(chapters, part)
 
 
-def read_office(reader: Callable[[Package], Any], response: Response, _: FetchOptions, deadline: Deadline) -> Any:
+def read_office(reader: Callable[[Package], Any], reading: Reading) -> Any:
     with damaged_by(RecursionError):  # no program nests elements that deep
-        return reader(Package(response.body, deadline)).read()
+        return reader(Package(reading.response.body, reading.deadline)).read()
 
 
-def read_old_office(response: Response, options: FetchOptions, deadline: Deadline) -> Page:
-    is_locked = "EncryptedPackage".encode("utf-16-le") in response.body
+def read_old_office(reading: Reading) -> Page:
+    is_locked = "EncryptedPackage".encode("utf-16-le") in reading.response.body
     remedy = "It is in a binary Office format or RTF. Save it as .docx, .xlsx, .pptx or .eml."
     raise locked() if is_locked else WebSearchError("unreadable", remedy)
 
@@ -5457,25 +5410,25 @@ def pdf_outline(reader: Any, entries: Sequence[Any], level: int = 1) -> Iterator
             yield reader.get_destination_page_number(entry), level, one_line(entry.title, 200)
 
 
-def read_pdf(response: Response, options: FetchOptions, deadline: Deadline) -> Page:
+def read_pdf(reading: Reading) -> Page:
     imported("logging").getLogger("pypdf").setLevel("CRITICAL")  # its warnings would mix with the audit lines
     with damaged_by(imported("pypdf").errors.PyPdfError):
-        reader = imported("pypdf").PdfReader(io.BytesIO(response.body))
+        reader = imported("pypdf").PdfReader(io.BytesIO(reading.response.body))
     if reader.is_encrypted and not reader.decrypt(""):
         raise locked()
-    texts = [deadline.check() or pdf_text(page) for page in reader.pages]  # type: ignore[func-returns-value]
+    texts = [reading.deadline.check() or pdf_text(page) for page in reader.pages]  # type: ignore[func-returns-value]
     if not any(texts):
         raise WebSearchError("unreadable", "It is a scan, or has no text. Run it through OCR, such as ocrmypdf.")
     parts = [f"[Page {number}]\n{text or '(no text; it may be a scan)'}\n\n" for number, text in enumerate(texts, 1)]
     starts = list(accumulate(map(len, parts), initial=0))
     headings = []
     with suppress(Exception):  # a damaged outline costs only itself
-        for number, level, title in deadline.each(pdf_outline(reader, reader.outline)):
+        for number, level, title in reading.deadline.each(pdf_outline(reader, reader.outline)):
             line = re.search(r"(?im)^.{0,12}" + r"\s*".join(map(re.escape, title.split())) + r"\s*$", parts[number])
             headings.append(Heading(starts[number] + (line.start() if line else 0), level, title))
     anchors = {f"page={number}": start for number, start in enumerate(starts[:-1], 1)}
     title = one_line(str(reader.metadata and reader.metadata.title or ""))
-    return Page(response.url, title, "".join(parts).rstrip(), headings=tuple(sorted(headings)), anchors=anchors)
+    return Page(reading.response.url, title, "".join(parts).rstrip(), headings=tuple(sorted(headings)), anchors=anchors)
 
 
 def image_size(media: str, data: bytes) -> tuple[int, int]:
@@ -5500,17 +5453,20 @@ def image_size(media: str, data: bytes) -> tuple[int, int]:
     return 0, 0
 
 
-def read_image(media: str, response: Response, options: FetchOptions, deadline: Deadline) -> Page:
-    width, height = image_size(media, response.body)
-    described = f"{media}, {width} by {height} pixels, {len(response.body):,} bytes"
-    if not 0 < min(width, height) <= max(width, height) <= MAX_IMAGE_SIDE or len(response.body) > MAX_IMAGE_BYTES:
+def read_image(media: str, reading: Reading) -> Page:
+    width, height = image_size(media, reading.response.body)
+    described = f"{media}, {width} by {height} pixels, {len(reading.response.body):,} bytes"
+    if (
+        not 0 < min(width, height) <= max(width, height) <= MAX_IMAGE_SIDE
+        or len(reading.response.body) > MAX_IMAGE_BYTES
+    ):
         limits = f"{MAX_IMAGE_SIDE:,} pixels a side and {MAX_IMAGE_BYTES:,} bytes"
         raise WebSearchError("unreadable", f"This image ({described}) is damaged or over the limits of {limits}.")
-    return Page(response.url, "", "", notes=(f"An image: {described}.",), image=response.body)
+    return Page(reading.response.url, "", "", notes=(f"An image: {described}.",), image=reading.response.body)
 
 
 class Reader(NamedTuple):
-    read: Callable[[Response, FetchOptions, Deadline], Document | Page]
+    read: Callable[[Reading], Document | Page]
     suffixes: str = ""
     signature: str = "(?!)"  # a pattern for its first bytes; for a zip, for PK and the list of what it holds
     memory: int = 3  # what reading takes, in times the size; a Package reserves for its parts itself
@@ -5520,7 +5476,7 @@ OPEN_XML = "application/vnd.openxmlformats-officedocument."
 OPEN_DOCUMENT = "application/vnd.oasis.opendocument."
 READERS = {
     "text/html": Reader(read_html, "html htm xhtml", memory=25),
-    "text/markdown": Reader(read_markdown, "md markdown mdx", memory=8),
+    "text/markdown": Reader(partial(read_text, is_markdown=True), "md markdown mdx", memory=8),
     "text/plain": Reader(read_text, memory=8),
     "application/pdf": Reader(read_pdf, "pdf", r"(?:\xef\xbb\xbf)?\s{0,99}%PDF-", memory=20),
     OPEN_XML + "wordprocessingml.document": Reader(
@@ -5608,16 +5564,16 @@ def behind_html_label(body: bytes, head: str) -> str:
     return "text/plain" if b"<" not in body and "\n" in head.strip() else "text/html"
 
 
-def read_with(function: Callable[[bytes], str], response: Response, options: FetchOptions, deadline: Deadline) -> Any:
+def read_with(function: Callable[[bytes], str], reading: Reading) -> Any:
     """A caller's own reader gives Markdown or HTML."""
     try:
-        text = well_formed(function(response.body))
+        text = well_formed(function(reading.response.body))
     except Exception as error:
-        cause = foreign(f"{type(error).__name__}: {error}")
+        cause = untrusted(f"{type(error).__name__}: {error}")
         raise WebSearchError("unreadable", f"The reader that was given for such files failed ({cause}).") from error
     if HTML_START.match(text) or ANY_TAG_START.match(text):
-        return Document([parse_html(text, response.url, deadline).root])
-    return text_page(text, response.url, deadline)
+        return Document([parse_html(text, reading.response.url, reading.deadline).root])
+    return text_page(text, reading.response.url, reading.deadline)
 
 
 def own_reader(response: Response, config: Config) -> Reader | None:
@@ -5638,23 +5594,27 @@ def masked(page: Page, config: Config) -> Page:
     return page._replace(content="".join(pieces), headings=headings, anchors=anchors)
 
 
-def read_response(response: Response, options: FetchOptions, config: Config, job: Deadline) -> tuple[Page, Document]:
+def read_response(
+    response: Response, options: FetchOptions, config: Config, job: Deadline, media: str = ""
+) -> tuple[Page, Document]:
     """The page, and the tree that it was written from, which is empty for text."""
-    media = media_type(response)
+    media = media or media_type(response)
     reader = own_reader(response, config) or READERS.get(media, READERS["text/plain"] if media != BINARY else None)
     if not reader:
-        described = f"{foreign(label_of(response) or 'no label', 60)}, {len(response.body):,} bytes"
+        described = f"{untrusted(label_of(response) or 'no label', 60)}, {len(response.body):,} bytes"
         raise WebSearchError("unreadable", f"This is not text, a document or an image that we read ({described}).")
     job.reserve(reader.memory * len(response.body))
+    reading = Reading(response, options, job, [])
     try:
         with reporting_bugs():
-            made = reader.read(response, options, job)
+            made = reader.read(reading)
             page = made if isinstance(made, Page) else write_page(made, response.url, options, job)
     except WebSearchError as error:
         raise error.saying(config.mask(error.message)) from None
     if response.has_login:  # links may come from a file's own parts, or from a redirect
         page = page._replace(url=without_keys(page.url), content=KEY_IN_LINK.sub(starred, page.content))
-    return masked(page._replace(media_type=media), config), made if isinstance(made, Document) else Document()
+    page = page._replace(media_type=media, notes=(*page.notes, *dict.fromkeys(reading.notes)))
+    return masked(page, config), made if isinstance(made, Document) else Document()
 
 
 def refresh_target(response: Response) -> str:
@@ -5689,26 +5649,21 @@ def checked_options(format: str, full_page: bool) -> FetchOptions:
 TEXT_SUFFIXES = word_set("txt csv tsv json yaml yml toml ini log xml rst py")  # unmarked bytes are else taken for HTML
 
 
-def is_bare_html(response: Response, config: Config) -> bool:
-    media = media_type(response)
-    is_unmarked = media == "text/plain" and suffix_of(response.url) not in TEXT_SUFFIXES
-    return (media == "text/html" or is_unmarked) and not own_reader(response, config)
-
-
 def read_given(content: str | bytes, url: str, options: FetchOptions, config: Config) -> Page:
-    if not isinstance(content, (str, bytes, bytearray)):
+    """Read what a Python caller has: HTML as a str, or any file as bytes."""
+    if isinstance(content, str):
+        response = Response(url, 200, {"content-type": "text/html; charset=utf-8"}, content.encode("utf-8", "replace"))
+        media = "text/html"
+    elif isinstance(content, (bytes, bytearray)):
+        response = Response(url, 200, {}, bytes(content))
+        media = media_type(response)
+    else:
         raise WebSearchError("invalid", f"html must be str or bytes, not {type(content).__name__}.")
-    response = Response(url, 200, {}, b"" if isinstance(content, str) else bytes(content))
-    is_html = isinstance(content, str) or is_bare_html(response, config)
-    if len(content) > (limit := MAX_DOWNLOAD if is_html else MAX_FILE):
+    if media == "text/plain" and suffix_of(url) not in TEXT_SUFFIXES and not own_reader(response, config):
+        media = "text/html"
+    if len(content) > (limit := MAX_DOWNLOAD if media == "text/html" else MAX_FILE):
         raise too_large(limit)
-    job = Deadline()
-    with job.held:
-        if not is_html:
-            return read_response(response, options, config, job)[0]
-        job.reserve(READERS["text/html"].memory * len(content))
-        html = well_formed(content) if isinstance(content, str) else decode(response.body, "html")
-        return masked(write_page(web_document(html, url, options, job), url, options, job), config)
+    return read_response(response, options, config, Deadline(), media)[0]
 
 
 # ======================================================================================================================
@@ -5879,20 +5834,9 @@ def boundary(text: str, start: int, limit: int) -> int:
     return max(limit, start + 1)
 
 
-FENCE = pattern(r"(?m)^([ >]*)(?:[-\w.]{1,5} )?(`{3,}(?!`)|~{3,}(?!~))([^`\n]*)$")
-
-
 def open_fence(text: str, start: int, end: int) -> re.Match[str] | None:
     """The fence of the listing that is open at `end`, if none is at `start`."""
-    if text.find("```", start, end) < 0 and text.find("~~~", start, end) < 0:  # a quick look first
-        return None
-    opened = None
-    for fence in FENCE.finditer(text, start, end):
-        if not opened:
-            opened = fence
-        elif fence[2].startswith(opened[2]) and not fence[3].strip():
-            opened = None
-    return opened
+    return next((fence for fence, stop in listings(text, start, end) if stop > end), None)
 
 
 def closed(text: str) -> str:
@@ -6257,7 +6201,7 @@ def failure(status: int, words: str, wait: float = 0) -> WebSearchError:
     """`words` are the provider's. They may quote a query, so their middle is never searched for a meaning."""
     kind = STATUS_KINDS.get(status) or ("rate_limit" if words.startswith(THROTTLED) else "provider")
     opening = f"HTTP {status}" if status else "It reported an error"
-    return WebSearchError(kind, f"{opening}: {foreign(words, 300)}." if words else opening + ".", status, wait)
+    return WebSearchError(kind, f"{opening}: {untrusted(words, 300)}." if words else opening + ".", status, wait)
 
 
 def message_in(data: Any) -> str:
@@ -6527,13 +6471,13 @@ class Exa(HostedTool):
     def read(data: Any, text: str) -> Results:
         if isinstance(data, dict) and (not data or data.keys() & {"results", "requestId", "searchTime", "notices"}):
             hits = hits_at({"results": []} | data, "results", "highlights|summary|text", "publishedDate")
-            return Results(hits, map(foreign, filter(None, [text_at(data, "notices")])))
+            return Results(hits, map(untrusted, filter(None, [text_at(data, "notices")])))
         has_preamble = text.startswith(("Note: ", "Search Time: "))
         preamble, _, records = text.partition("\n\n") if has_preamble else ("", "", text)
         fields = ["" if field == "N/A" else field for field in EXA_RECORD.split(records)[1:]]
         if not fields and not records.startswith("No search results found"):
             raise broken("text in no layout that we know")
-        notes = map(foreign, preamble.split("Note: ")[1:4])
+        notes = map(untrusted, preamble.split("Note: ")[1:4])
         return Results(map(hit_of, zip(fields[::4], fields[1::4], fields[3::4], fields[2::4])), notes)
 
 
@@ -6704,7 +6648,7 @@ class Searxng(Provider):
         self.add_answers(data, hits)
         down = data.get("unresponsive_engines")
         if down and isinstance(down, list):
-            engines = foreign(", ".join(f"{text_at(engine, '0')} ({text_at(engine, '1')})" for engine in down))
+            engines = untrusted(", ".join(f"{text_at(engine, '0')} ({text_at(engine, '1')})" for engine in down))
             if not hits and not hits.notes:
                 raise WebSearchError("provider", f"It has no results, and these engines did not answer: {engines}.")
             hits.notes.append(f"These engines did not answer: {engines}.")
@@ -6724,7 +6668,7 @@ class Searxng(Provider):
             if ABSOLUTE_URL.match(url := text_at(row, "url|id|urls.0.url")):
                 hits.insert(0, SearchResult(title, url, text))
             elif text:
-                hits.notes.append(f"It answers: {foreign(f'{title}: {text}', 1000)}")
+                hits.notes.append(f"It answers: {untrusted(f'{title}: {text}', 1000)}")
 
 
 SEARCH_PATHS = {"results": "results", "title": "title", "url": "url", "snippet": "snippet|content", "date": "date"}
@@ -6740,7 +6684,7 @@ LOGIN_PART = pattern(r"//[^/]*@")
 def read_feed(response: Response) -> Results:
     from xml.etree import ElementTree
 
-    text = HTML_ENTITY.sub(r"&amp;\1", text_of(response).strip())
+    text = HTML_ENTITY.sub(r"&amp;\1", decode(response.body, response.headers.get("content-type", ""), []).strip())
     root = None
     with suppress(ElementTree.ParseError, ValueError):
         root = None if "<!ENTITY" in text else ElementTree.fromstring(text)  # entities can expand without bound
@@ -6819,7 +6763,7 @@ class OwnFunction(Provider):
         except WebSearchError:
             raise
         except Exception as error:
-            raise WebSearchError("provider", f"It raised {type(error).__name__}: {foreign(str(error))}") from error
+            raise WebSearchError("provider", f"It raised {type(error).__name__}: {untrusted(str(error))}") from error
         return hits_at(rows, "", "snippet", "date")
 
 
@@ -6887,7 +6831,7 @@ def open_database(path: str, mode: str, address: str = "") -> Iterator[sqlite3.C
     except sqlite.Error as error:
         remedy = next((remedy for sign, remedy in DATABASE_REMEDIES.items() if sign in str(error)), DAMAGED)
         raise WebSearchError(
-            "setup", f"The index {path} cannot be used ({foreign(str(error), 80)}). {remedy}"
+            "setup", f"The index {path} cannot be used ({untrusted(str(error), 80)}). {remedy}"
         ) from None
 
 
@@ -7673,13 +7617,10 @@ class Update:
 
     def entry(self, response: Response, path: str, stamp: str, job: Deadline) -> tuple[Entry, Document]:
         config = self.config
-        page, document = read_response(response, FetchOptions(), config, job)
+        page, document = read_response(response, FetchOptions(reads_menus=True), config, job)
         if len(page.content) > MAX_TEXT:
             raise WebSearchError("too_large", f"Its text is over the limit of {MAX_TEXT:,} characters. Split it.")
-        menus = parse_html("<hr>".join(document.menus), "", job)
-        for tag in LINK_TAGS:
-            document.found[tag] += menus.found[tag]
-        dropped = config.mask("\n\n".join([*document.dropped, plain_text([menus.root])]).strip())
+        dropped = config.mask("\n\n".join([*document.dropped, plain_text(document.menus)]).strip())
         page = page._replace(title=page.title or one_line(file_name(page.url)))
         return Entry(page, config.mask(document.html), dropped, (), stamp, config.mask(path)), document
 
@@ -8376,7 +8317,7 @@ class Crawl(Update):
                     self.skip(address, f"This sitemap was not read. {error}", FAILED)
                     self.state.has_all_sitemaps = False
                 continue
-            text = decode(body, "")
+            text = decode(body, "", [])
             found = [join_url(address, unescape_closed("".join(groups))) for groups in SITEMAP_ADDRESS.findall(text)]
             if SITEMAP_INDEX.search(text):
                 near = [url for url in dict.fromkeys(found) if url.startswith((site, urljoin(address, "/")))]
