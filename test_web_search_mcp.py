@@ -1586,21 +1586,6 @@ def png(width, height):
     )
 
 
-def pdf(*texts):
-    pypdf = pytest.importorskip("pypdf")
-    name, dictionary, writer = pypdf.generic.NameObject, pypdf.generic.DictionaryObject, pypdf.PdfWriter()
-    font = dictionary(
-        {name("/Type"): name("/Font"), name("/Subtype"): name("/Type1"), name("/BaseFont"): name("/Helvetica")}
-    )
-    for text in texts:
-        page, stream = writer.add_blank_page(200, 200), pypdf.generic.DecodedStreamObject()
-        page[name("/Resources")] = dictionary({name("/Font"): dictionary({name("/F"): font})})
-        stream.set_data(f"BT /F 12 Tf 9 99 Td ({text}) Tj ET".encode())
-        page.replace_contents(stream.flate_encode())
-    writer.write(buffer := io.BytesIO())
-    return buffer.getvalue()
-
-
 def test_content_is_judged_by_its_bytes(serve, monkeypatch):
     site = serve({
         "/pdf": reply(pdf("Tide tables", "Fares"), Content_Type="application/octet-stream"),
@@ -1615,8 +1600,8 @@ def test_content_is_judged_by_its_bytes(serve, monkeypatch):
         client().fetch(site.url + "/zip")
     with fails("unreadable", "cannot be read"):
         client().fetch(site.url + "/damaged")
-    monkeypatch.setitem(sys.modules, "pypdf", None)
-    with fails("setup", "pip install pypdf"):
+    monkeypatch.setitem(sys.modules, "pypdfium2", None)
+    with fails("setup", "pip install pypdfium2"):
         client().fetch(site.url + "/pdf")
 
 
@@ -1668,9 +1653,294 @@ def test_a_real_pdf_has_its_words_apart_and_its_outline():
     )
 
 
-def test_a_scan_is_named():
+# ======================================================================================================================
+# PDF files
+# ======================================================================================================================
+
+
+def pdf_stream(data, keys=""):
+    packed = zlib.compress(data.encode("latin-1"))
+    return f"<</Filter/FlateDecode/Length {len(packed)}{keys}>>stream\n{packed.decode('latin-1')}\nendstream"
+
+
+def drawn_pdf(*drawings, page="", root="", font="", trailer="", extras=()):
+    """A PDF with a page for each drawing. The extras are objects 3, 4 and so on; page N is object 100 + N."""
+    numbers = range(101, 101 + len(drawings))
+    resources = (
+        f"/Resources<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica/Encoding/WinAnsiEncoding{font}>>>>>>"
+    )
+    kids = " ".join(f"{number} 0 R" for number in numbers)
+    objects = {1: f"<</Type/Catalog/Pages 2 0 R{root}>>", 2: f"<</Type/Pages/Count {len(numbers)}/Kids[{kids}]>>"}
+    objects.update(enumerate(extras, 3))
+    for number, drawing in zip(numbers, drawings):
+        contents = number + len(numbers)
+        objects[number] = f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 600 800]/Contents {contents} 0 R{resources}{page}>>"
+        objects[contents] = pdf_stream(drawing)
+    file = "%PDF-1.7\n"
+    table = "xref\n0 1\n0000000000 65535 f \n"
+    for number, value in sorted(objects.items()):
+        table += f"{number} 1\n{len(file):010} 00000 n \n"
+        file += f"{number} 0 obj\n{value}\nendobj\n"
+    ending = f"trailer\n<</Root 1 0 R/Size {max(objects) + 1}{trailer}>>\nstartxref\n{len(file)}\n%%EOF\n"
+    return (file + table + ending).encode("latin-1")
+
+
+def text_at(x, y, *lines):
+    """Draws lines one under another, the first at x and y."""
+    return "".join(f"BT/F 10 Tf {x} {y - 13 * row} Td({line})Tj ET\n" for row, line in enumerate(lines) if line)
+
+
+def pdf(*texts):
+    return drawn_pdf(*(text_at(50, 700, text) for text in texts))
+
+
+def pdf_lines(drawing, **parts):
+    return w.extract(drawn_pdf(drawing, **parts)).content.split("\n")[1:]
+
+
+def cells_of(lines):
+    return [re.split(r"  +", line.strip()) for line in lines]
+
+
+STOCK = [("Part", "In", "Out", "Note"), ("Rope", "4", "", "dry"), ("Cleat", "", "7", "wet"), ("Oar", "4", "0", "new")]
+CELLS = [(row, column, cell) for row, cells in enumerate(STOCK) for column, cell in enumerate(cells) if cell]
+CELL_DRAWINGS = [text_at(50 + 90 * column, 500 - 13 * row, cell) for row, column, cell in CELLS]
+BY_ROWS = "".join(CELL_DRAWINGS)
+TABLES = {
+    "by rows": (BY_ROWS, ""),
+    "backwards": ("".join(reversed(CELL_DRAWINGS)), ""),
+    "by columns": ("".join(text_at(50 + 90 * at, 500, *column) for at, column in enumerate(zip(*STOCK))), ""),
+    "on a turned page": ("0 1 -1 0 600 0 cm " + BY_ROWS, "/Rotate 90"),
+    "sideways": ("0 1 -1 0 600 0 cm " + BY_ROWS, ""),
+    "sideways the other way": ("0 -1 1 0 0 800 cm " + BY_ROWS, "/Rotate 270"),
+    "upside down": ("-1 0 0 -1 600 800 cm " + BY_ROWS, "/Rotate 180"),
+    "small": ("0.6 0 0 0.6 0 0 cm " + BY_ROWS, ""),
+}
+
+
+@pytest.mark.parametrize("way", TABLES)
+def test_a_pdf_table_keeps_each_cell_under_its_heading(way):
+    drawing, page = TABLES[way]
+    lines = pdf_lines(drawing, page=page)
+    assert cells_of(lines) == [list(filter(None, row)) for row in STOCK]
+    assert all(lines[row].index(cell) == lines[0].index(STOCK[0][column]) for row, column, cell in CELLS)
+
+
+def test_pdf_gaps_part_cells_but_kerning_parts_no_word():
+    assert cells_of(pdf_lines("BT/F 10 Tf 50 700 Td[(T)-70(enby pier)-4000(4)-4000(0)-4000(7)]TJ ET")) == [
+        ["Tenby pier", "4", "0", "7"]
+    ]
+
+
+def test_a_column_of_digits_in_a_pdf_is_not_one_number():
+    lines = pdf_lines(text_at(50, 700, "4", "0", "7") + text_at(150, 700, "1", "2", "3"))
+    assert cells_of(lines) == [["4", "1"], ["0", "2"], ["7", "3"]]
+
+
+def test_a_pdf_value_follows_its_label_however_late_it_is_drawn():
+    terms = text_at(50, 600, *["Berths are let by the month, and are paid for in advance."] * 4)
+    lines = pdf_lines(text_at(50, 700, "Vessel:", "Fee:") + terms + text_at(150, 700, "Marigold", "35.00"))
+    assert cells_of(lines[:2]) == [["Vessel:", "Marigold"], ["Fee:", "35.00"]]
+
+
+def test_columns_of_prose_in_a_pdf_are_read_one_after_the_other():
+    columns = [[f"The {side} column goes on with line {row}" for row in "abc"] + ["and ends."] for side in "XYZ"]
+    drawing = "".join(text_at(20 + 190 * at, 700, *column) for at, column in enumerate(columns))
+    assert pdf_lines(text_at(20, 750, "Notices") + drawing) == ["Notices", *columns[0], *columns[1], *columns[2]]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "whole"),
+    [
+        ("Ask the harbour-", "master today", "harbourmaster"),
+        ("A long stay is a term for a long-", "term berth", "long-term"),
+        ("It is a state-of-the-", "art crane", "state-of-the-art"),
+        ("It sails the Dover-", "Calais route", "Dover-\nCalais"),
+    ],
+)
+def test_a_word_broken_in_a_pdf_is_joined_and_a_real_hyphen_stays(first, second, whole):
+    assert whole in "\n".join(pdf_lines(text_at(50, 700, first, second)))
+
+
+def test_a_pdf_accent_joins_its_letter_and_overprinting_counts_once():
+    assert pdf_lines("BT/F 10 Tf 50 700 Td[(K)-100(\xa8)440(uste)]TJ ET") == ["Küste"]
+    assert pdf_lines(text_at(50, 700, "Fee 35") + text_at(50.2, 700, "Fee 35")) == ["Fee 35"]
+
+
+def test_a_pdf_line_from_right_to_left_keeps_its_order():
+    letters = pdf_stream("1 beginbfrange <61> <7A> <05D0> endbfrange")
+    assert pdf_lines(text_at(50, 700, "fed 35 cba"), font="/ToUnicode 3 0 R", extras=[letters]) == ["אבג 35 דהו"]
+
+
+def test_a_filled_pdf_field_follows_its_label():
+    field = "<</Subtype/Widget/FT/Tx/T(vessel)/V(Marigold)/F 4/Rect[150 696 300 711]/DA(/Helv 10 Tf)>>"
+    parts = {"page": "/Annots[3 0 R]", "root": "/AcroForm<</Fields[3 0 R]>>", "extras": [field]}
+    assert cells_of(pdf_lines(text_at(50, 700, "Vessel:", "Fee:"), **parts)) == [["Vessel:", "Marigold"], ["Fee:"]]
+
+
+def test_a_pdf_has_pages_a_title_and_an_outline():
+    extras = [
+        "<</First 4 0 R>>",
+        "<</Title(Nowhere)/Next 5 0 R>>",
+        "<</Title(2 Fares)/Dest[103 0 R/Fit]/First 6 0 R>>",
+        "<</Title(Dogs)/A<</S/GoTo/D[103 0 R/Fit]>>>>",
+        "<</Title(Ferry guide)>>",
+    ]
+    drawings = [text_at(50, 700, "Tides"), "", text_at(50, 700, "Fares vary.", "2 Fares", "Dogs", "Free.")]
+    page = w.extract(drawn_pdf(*drawings, root="/Outlines 3 0 R", trailer="/Info 7 0 R", extras=extras))
+    assert page.title == "Ferry guide"
+    assert page.content.startswith("[Page 1]\nTides\n\n[Page 2]\n(no text; it may be a scan)\n\n[Page 3]\n")
+    assert page.anchors["page=3"] == page.content.index("[Page 3]")
+    assert page.headings == ((page.content.index("2 Fares"), 1, "2 Fares"), (page.content.index("Dogs"), 2, "Dogs"))
+
+
+def test_a_broken_pdf_title_costs_only_itself():
+    body = drawn_pdf(text_at(50, 700, "Tides"), trailer="/Info 3 0 R", extras=["<</Title<FEFF0041D83D>>>"])
+    assert w.extract(body).content == "[Page 1]\nTides"
+
+
+def test_a_pdf_that_cannot_be_read_says_why():
+    lock = f"/Encrypt<</Filter/Standard/V 1/R 2/P -4/O<{'11' * 32}>/U<{'22' * 32}>>>/ID[<00><00>]"
+    with fails("unreadable", "password"):
+        w.extract(drawn_pdf(text_at(50, 700, "Tides"), trailer=lock))
+    with fails("unreadable", "damaged"):
+        w.extract(b"%PDF-1.4 nothing")
     with fails("unreadable", "scan"):
         w.extract(pdf("", ""))
+
+
+# It stands in for pypdfium2, and does what the file says. Its title tells the child's process id and environment.
+FAKE_PDFIUM = """
+import contextlib, ctypes, os, pathlib, sys
+
+class Document(list):
+    def init_forms(self): pass
+    def get_toc(self, max_depth): return []
+    def get_metadata_value(self, key): return f"{os.getpid()} {dict(os.environ)}"
+
+@contextlib.contextmanager
+def PdfDocument(body):
+    if b"crash" in body:
+        os._exit(139)
+    if b"bomb" in body:
+        bytes(2 * 1024**3)
+    if b"hang" in body:
+        pathlib.Path(__file__).with_name("hanging").write_text(str(os.getpid()))
+        ctypes.windll.kernel32.Sleep(60_000) if os.name == "nt" else ctypes.CDLL(None).sleep(60)
+    yield Document()
+"""
+
+
+@pytest.fixture
+def fake_pdfium(tmp_path, monkeypatch):
+    """Gives a function that waits until a child hangs, and returns its process id."""
+    (tmp_path / "pypdfium2.py").write_text(FAKE_PDFIUM)
+    monkeypatch.syspath_prepend(tmp_path)
+    mark = tmp_path / "hanging"
+
+    def hanging():
+        eventually(lambda: mark.exists() and mark.read_text())
+        return int(mark.read_text())
+
+    return hanging
+
+
+@pytest.fixture
+def worker():
+    with contextlib.closing(w.PdfWorker()) as made:
+        yield made
+
+
+def read_by(worker, body, deadline=None):
+    deadline = deadline or w.Deadline(PATIENCE)
+    with deadline.held:
+        return w.read_pdf(w.Reading(w.Response("", 200, {}, body), w.FetchOptions(), deadline, worker, []))
+
+
+def child_of(worker):
+    """The process id and the environment of the child that answers next."""
+    with (deadline := w.Deadline(PATIENCE)).held:
+        pid, environment = worker.read(b"", deadline)["title"].split(" ", 1)
+    return int(pid), environment
+
+
+def is_running(pid):
+    if os.name == "nt":
+        import _winapi
+
+        with contextlib.suppress(OSError):
+            return _winapi.WaitForSingleObject(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid), 0) != 0
+        return False
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout.strip()
+    return state[:1] not in (b"", b"Z")
+
+
+def test_the_pdf_child_has_no_secrets_and_lives_until_it_is_closed(fake_pdfium, worker, monkeypatch):
+    monkeypatch.setenv("BRAVE_API_KEY", KEY)
+    pid, environment = child_of(worker)
+    assert KEY not in environment and child_of(worker)[0] == pid and is_running(pid)
+    worker.close()
+    assert not is_running(pid) and child_of(worker)[0] != pid
+
+
+def test_a_dropped_pdf_worker_leaves_no_child(fake_pdfium):
+    pid, _ = child_of(w.PdfWorker())
+    eventually(lambda: not is_running(pid))
+
+
+@pytest.mark.parametrize("body", [b"crash", b"bomb"])
+def test_a_pdf_crash_costs_only_that_call(fake_pdfium, worker, body):
+    if body == b"bomb" and sys.platform != "linux":
+        pytest.skip("needs a limit on memory")
+    with fails("unreadable", "crashed") as caught:
+        read_by(worker, body)
+    assert "damaged" not in str(caught.value) and child_of(worker)
+
+
+def test_a_hanging_pdf_holds_up_no_other_and_ends_with_its_call(fake_pdfium, worker):
+    deadline = w.Deadline(PATIENCE)
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(read_by, worker, b"hang", deadline)
+        pid = fake_pdfium()
+        assert child_of(worker)[0] != pid and not call.done()
+        deadline.cancel()
+        with fails("cancelled"):
+            call.result()
+    eventually(lambda: not is_running(pid))
+
+
+def test_a_pdf_has_a_time_limit_where_its_call_has_none(fake_pdfium, worker, monkeypatch):
+    monkeypatch.setattr(w, "PDF_SECONDS", 0.5)
+    with fails("timeout"):
+        read_by(worker, b"hang", w.Deadline())
+
+
+def test_a_hanging_pdf_child_ends_when_its_parent_is_killed(fake_pdfium, tmp_path):
+    code = "import web_search_mcp as w; w.extract(b'%PDF-1.7 hang')"
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(PRODUCT.parent)])}
+    with subprocess.Popen([sys.executable, "-c", code], env=environment) as parent:
+        pid = fake_pdfium()
+        parent.kill()
+    eventually(lambda: not is_running(pid))
+
+
+def test_a_missing_pdf_package_is_named(worker, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pypdfium2", None)
+    with fails("setup", "pip install pypdfium2"):
+        read_by(worker, pdf("Tides"))
+
+
+@pytest.mark.parametrize("way", ["renamed file", "module", "import"])
+def test_pdfs_are_read_however_the_product_is_started(tmp_path, way):
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs" / "tides.pdf").write_bytes(pdf("Tide tables"))
+    shutil.copy(PRODUCT, tmp_path / "web-search.py")
+    (tmp_path / "unguarded.py").write_text("import web_search_mcp\nweb_search_mcp.main()")
+    start = {"renamed file": ["web-search.py"], "module": ["-m", "web_search_mcp"], "import": ["unguarded.py"]}[way]
+    command = [sys.executable, *start, "index", "docs", "--index", "docs.db"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(PRODUCT.parent), *sys.path])}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=PATIENCE)
+    assert "stored 1 " in done.stdout, done
 
 
 # ======================================================================================================================

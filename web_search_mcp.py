@@ -58,6 +58,7 @@ import json
 import math
 import mmap
 import os
+import posixpath
 import queue
 import re
 import stat
@@ -76,7 +77,8 @@ from functools import cache, cached_property, lru_cache, partial
 from html import escape, unescape
 from html.parser import HTMLParser
 from itertools import accumulate, chain, compress, islice, repeat, takewhile
-from operator import itemgetter, mul
+from operator import attrgetter, mul
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypeVar, Union
 from urllib.parse import (
     parse_qsl,
@@ -93,9 +95,9 @@ from urllib.parse import (
 if TYPE_CHECKING:
     import argparse
     import socket
-    import sqlite3
     import ssl
     from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+    from sqlite3 import Connection as Database
     from xml.etree.ElementTree import Element
 
 __all__ = [
@@ -147,6 +149,7 @@ MAX_CONNECTIONS = 512
 T = TypeVar("T")
 Json = dict[str, Any]
 Progress = Callable[[str], None]
+Headers = Mapping[str, str]
 Span = tuple[int, int]  # where a piece of text starts and ends
 
 
@@ -207,6 +210,7 @@ class Results(list[SearchResult]):
     filtered_out = False  # there were hits, but the filters left none
     conclusive = True  # no other provider need be asked
     lasting = True  # it may be answered from the cache
+    folder = ""  # the address of a listing that answers better than the hits do
 
     def __init__(self, hits: Iterable[SearchResult] = (), notes: Iterable[str] = (), provider: str = "") -> None:
         super().__init__(hits)
@@ -238,6 +242,9 @@ class Page(NamedTuple):
     anchors: Mapping[str, int] = {}  # each #fragment's offset in `content`
     language: str = ""  # as the page states it
 
+    def with_notes(self, *notes: str) -> Page:
+        return self._replace(notes=(*self.notes, *notes))
+
 
 class FetchOptions(NamedTuple):
     """How a page is wanted. One download is converted once for each value of this."""
@@ -252,14 +259,14 @@ WHOLE_PAGE = FetchOptions(full_page=True)
 
 class Request(NamedTuple):
     url: str
-    headers: Mapping[str, str] = {}
+    headers: Headers = {}
     body: Json | None = None  # posted as JSON
 
 
 class Response(NamedTuple):
     url: str
     status: int
-    headers: Mapping[str, str]  # names in lower case
+    headers: Headers  # names in lower case
     body: bytes
     detoured: bool = False  # a temporary redirect led here
     has_login: bool = False  # the operator's login went with the request
@@ -329,6 +336,11 @@ def damaged_by(*errors: type[Exception]) -> Iterator[None]:
         raise WebSearchError("unreadable", f"It is damaged, and cannot be read ({cause}). Get another copy.") from None
 
 
+def locked() -> WebSearchError:
+    remedy = "It is protected by a password or by DRM. Save a copy without protection."
+    return WebSearchError("unreadable", remedy, is_withdrawn=True)
+
+
 def cjk_count(text: str) -> int:
     return 0 if text.isascii() else len(text) - len(CJK_RUN.sub("", text))
 
@@ -392,6 +404,11 @@ def parse_json(text: str | bytes) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):
         return None
+
+
+def call_text(tool: str, **arguments: object) -> str:
+    """A call that a model can copy."""
+    return f"{tool} {json.dumps(arguments, ensure_ascii=False)}"
 
 
 # ======================================================================================================================
@@ -1751,7 +1768,7 @@ class Network:
                     idle.pop().close()
 
 
-def retry_after(headers: Mapping[str, str]) -> float:
+def retry_after(headers: Headers) -> float:
     """The seconds that a Retry-After header asks for, a day at most."""
     from email.utils import parsedate_to_datetime
 
@@ -1813,7 +1830,7 @@ class Downloader:
         self.refresh = refresh  # tells where a page's own content sends its reader
         self.robots_files: Cache[Robots] = Cache(4 * MB, lambda robots: 1000 + 200 * len(robots.rules))
 
-    def get(self, url: str, headers: Mapping[str, str], deadline: Deadline) -> Response:
+    def get(self, url: str, headers: Headers, deadline: Deadline) -> Response:
         cookies = imported("requests").cookies.RequestsCookieJar()
         first_ports: dict[str, int] = {}
         asked = url
@@ -1905,6 +1922,12 @@ def unescape_closed(text: str) -> str:
     return CLOSED_REFERENCE.sub(lambda found: unescape(found[0]), text)
 
 
+def integer(text: str | None, default: int = 0) -> int:
+    """The whole number that an attribute starts with."""
+    found = LEADING_NUMBER.match(text or "")
+    return int(found[1]) if found else default
+
+
 class Node:
     """An element. Its attributes stay unparsed in `source` until somebody asks, which most never are."""
 
@@ -1913,7 +1936,7 @@ class Node:
     def __init__(self, tag: str, source: str = "") -> None:
         self.tag = tag
         self.source = source
-        self.children: list[Item] = []
+        self.children: Items = []
         self.is_block = tag in BLOCK_TAGS  # later also true if it is styled as a block, or holds one
         self.parsed: dict[str, str] | None = None
         self.traits: tuple[str, ...] = ()  # the rows of SPELLINGS that apply to it
@@ -1932,8 +1955,7 @@ class Node:
         return self.get(name, "\0") != "\0"
 
     def number(self, name: str, default: int) -> int:
-        found = LEADING_NUMBER.match(self.get(name))
-        return int(found[1]) if found else default
+        return integer(self.get(name), default)
 
     def style(self) -> str:
         """Its own style in one spelling, as in ;display:none;"""
@@ -1960,6 +1982,7 @@ class Node:
 
 
 Item = Union[str, Node]
+Items = list[Item]
 
 
 def element(tag: str, children: Iterable[Item] = (), **attributes: object) -> Node:
@@ -2263,6 +2286,7 @@ def spell_scripts(node: Node, parent: Node) -> None:
             before = element("span", node.children[max(0, place - 3) : place]).text().replace(GAP, "")
             after = element("span", node.children[place + 1 : place + 3]).text()
             enclose(*script_marks(item, before, after), item, node)
+            item.tag = "span"  # so that it is spelt once
 
 
 def note_script(node: Node, parent: Node) -> None:
@@ -2960,7 +2984,7 @@ class Block:
 
     __slots__ = ("box", "grid", "items", "linked", "text")
 
-    def __init__(self, box: Box, items: list[Item], text: str, linked: int = 0) -> None:
+    def __init__(self, box: Box, items: Items, text: str, linked: int = 0) -> None:
         self.box = box
         self.items = items
         self.text = text
@@ -3015,7 +3039,7 @@ def holds_data(node: Node, rows: list[list[Node]]) -> bool:
     return sum(map(bool, heavy)) <= len(cells) / 4 and max(sizes) <= max(MAX_PLAIN_CELL, sum(sizes) / 3)
 
 
-def unwrapped(cell: Node) -> list[Item]:
+def unwrapped(cell: Node) -> Items:
     inner = cell.elements()
     is_one_paragraph = len(inner) == 1 and inner[0].tag == "p" and inner[0].text() == cell.text()
     return inner[0].children if is_one_paragraph else cell.children
@@ -3045,7 +3069,7 @@ def flatten(cell: Node) -> None:
         cell.children = [icon_label(cell)]
 
 
-def table_grid(rows: list[list[Node]]) -> list[list[Item]]:
+def table_grid(rows: list[list[Node]]) -> list[Items]:
     """Put each cell in its column. A cell that spans rows or columns stands in each, unless it is a long text."""
     grid: list[dict[int, Item]] = [{} for _ in rows]
     starts: set[int] = set()
@@ -3123,7 +3147,7 @@ class Layout:
         return bool(grid)
 
     def split(self, items: Iterable[Item], box: Box) -> None:
-        run: list[Item] = []
+        run: Items = []
         for item in items:
             if isinstance(item, str):
                 if run or not item.isspace():
@@ -3139,7 +3163,7 @@ class Layout:
         if run:
             self.add_run(run, box)
 
-    def add_run(self, items: list[Item], box: Box) -> Block:
+    def add_run(self, items: Items, box: Box) -> Block:
         pieces: list[str] = []
         linked = gather_text(items, pieces)
         text = fold_space("".join(pieces)) if pieces else ""
@@ -3741,10 +3765,10 @@ class TextWriter:
     def table(self, rows: list[list[str]]) -> str:
         return "\n".join("\t".join(cell.replace("\n", " ") for cell in row) for row in rows)
 
-    def inline(self, items: list[Item]) -> str:
+    def inline(self, items: Items) -> str:
         return plain_text(items)
 
-    def note_anchors(self, items: list[Item]) -> None:
+    def note_anchors(self, items: Items) -> None:
         for item in items:
             if isinstance(item, Node):
                 self.note_anchor(item)
@@ -3892,7 +3916,7 @@ class MarkdownWriter(TextWriter):
         text = self.convert(html)
         return LINE_LIKE_A_BLOCK.sub(r"\g<0>\\", text) if "\n" in text or LINE_LIKE_A_BLOCK.match(text) else text
 
-    def inline(self, items: list[Item]) -> str:
+    def inline(self, items: Items) -> str:
         """A table's cell. A spreadsheet has millions, and each is a bare string."""
         if isinstance(items[0], str):
             return settle_escapes(escaped(fold_space(items[0])))
@@ -3905,7 +3929,7 @@ class MarkdownWriter(TextWriter):
             text = text.replace(shield, sign)
         return settle_escapes(text)
 
-    def clean_html(self, items: list[Item], is_label: bool = False) -> str:
+    def clean_html(self, items: Items, is_label: bool = False) -> str:
         """Inline content as HTML that has nothing but links, images, emphasis and line breaks."""
         if len(items) == 1 and isinstance(items[0], str):  # as half of all are
             return shielded(escaped(fold_space(items[0]), is_label)).replace("\n", "<br>")
@@ -3997,1025 +4021,9 @@ def write_blocks(writer: TextWriter, layout: Layout, kept: Sequence[bool]) -> st
 
 
 # ======================================================================================================================
-# 13. Office files to the tree
+# 13. Bytes to text
 # ======================================================================================================================
-# Word, Excel, PowerPoint, OpenDocument and EPUB files are zips of XML parts. A Package reads parts within the limits,
-# and drops XML namespaces, so that Strict and Transitional files look alike. An XmlReader turns elements into Nodes: by
-# its method on_NAME if it has one, else by its tables, else by passing through to the children.
-
-MAX_XML_TAGS = 5_000_000  # in one part; a Word file of 3,000 pages has about 3,000,000
-ENTITY_DECLARATIONS = (b"<!ENTITY", b"!\0E\0N\0T\0I")  # in UTF-8 and UTF-16; entities can expand without bound
-ESCAPED_CHARACTER = pattern(r"_x([0-9A-Fa-f]{4})_")
-CODE_STYLE = pattern(r"(?i)\bcode\b|preformatted|verbatim")
-HEADING_STYLE = pattern(r"(?i)heading ?([1-9])|title")
-NUMBER_PLACE = pattern(r"%([1-9])")
-LINK_FIELD = pattern(r'\s*HYPERLINK\s+"([^"]+)"')
-LENGTH = pattern(r"-?\d+\.?\d*")
-
-
-@lru_cache(2000)
-def local_name(name: str) -> str:
-    return name.rpartition("}")[2]
-
-
-def without_namespaces(root: Element) -> Element:
-    for xml in root.iter():
-        xml.tag = local_name(xml.tag)
-    return root
-
-
-def child_at(xml: Element, *tags: str) -> Element | None:
-    """Element.find for a path, in a fraction of its time."""
-    found: Element | None = xml
-    for tag in tags:
-        found = None if found is None else found.find(tag)
-    return found
-
-
-def attribute(xml: Element | None, name: str = "val", default: str = "") -> str:
-    for key, value in xml.items() if xml is not None else ():
-        if local_name(key) == name:
-            default = value  # the last, since r:id follows id
-    return default
-
-
-def is_on(switch: Element | None) -> bool:
-    return switch is not None and attribute(switch) not in ("0", "false", "off", "none")
-
-
-def clean_text(text: str) -> str:
-    if "_x" in text:
-        text = ESCAPED_CHARACTER.sub(lambda found: well_formed(chr(int(found[1], 16))), text)
-    return visible(text)
-
-
-# What the Symbol font shows for each code, stored as it is or moved up by F000. Read plainly, 5 µg would be 5 mg.
-SYMBOL_CODES = "abcdefghijklmnopqrstuvwxyzABCDEFGHIKLMNOPQRSTUWXYZ£³´¹»®¬¥Ö·°±ÎÞÜÛÇÈÌ¶åòº¸µ«Ñ-"
-SYMBOL_SIGNS = "αβχδεφγηιϕκλμνοπθρστυϖωξψζΑΒΧΔΕΦΓΗΙΚΛΜΝΟΠΘΡΣΤΥΩΞΨΖ≤≥×≠≈→←∞√•°±∈⇒⇐⇔∩∪⊂∂∑∫≡÷∝↔∇−"
-PLAIN_SYMBOLS = str.maketrans(SYMBOL_CODES, SYMBOL_SIGNS)
-MOVED_SYMBOLS = {0xF000 + code: chr(PLAIN_SYMBOLS.get(code, code)) for code in (*range(32, 64), *PLAIN_SYMBOLS)}
-SYMBOLS = MOVED_SYMBOLS | {code: chr(sign) for code, sign in PLAIN_SYMBOLS.items()}
-
-
-def in_font(font: str, items: list[Item], signs: Mapping[int, str] = SYMBOLS) -> list[Item]:
-    return [item.translate(signs) if isinstance(item, str) else item for item in items] if font == "Symbol" else items
-
-
-def locked() -> WebSearchError:
-    return WebSearchError(
-        "unreadable", "It is protected by a password or by DRM. Save a copy without protection.", is_withdrawn=True
-    )
-
-
-class Package:
-    def __init__(self, body: bytes, deadline: Deadline) -> None:
-        import zipfile
-
-        self.errors = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError, ValueError)
-        with damaged_by(*self.errors):
-            self.archive = zipfile.ZipFile(io.BytesIO(body))
-        self.names = {unquote(name).lower().replace("\\", "/"): name for name in self.archive.namelist()}
-        self.deadline = deadline
-        self.room = MAX_FILE
-
-    def read(self, part: str) -> bytes:
-        with damaged_by(KeyError):
-            entry = self.archive.getinfo(self.names[unquote(part).lower()])
-        if entry.flag_bits & 1:
-            raise locked()
-        self.room -= entry.file_size
-        if self.room < 0 or entry.compress_type not in (0, 8):  # zipfile cannot bound the other methods
-            raise WebSearchError("too_large", f"It unpacks to over {MAX_FILE // MB} MB. Split it into smaller files.")
-        self.deadline.reserve(4 * entry.file_size)
-        with damaged_by(*self.errors), self.archive.open(entry) as stream:
-            return stream.read(entry.file_size)
-
-    def parse(self, data: bytes) -> Iterator[Element]:
-        """The root, again after each piece that has been added to it."""
-        if any(declaration in data for declaration in ENTITY_DECLARATIONS):
-            raise WebSearchError("unreadable", "It declares XML entities, as no office program does. Save it again.")
-        library = imported("xml.etree.ElementTree")
-        builder = library.TreeBuilder()
-        top = builder.start("", {})  # holds the root, and so lets us reach it before it ends
-        parser = library.XMLParser(target=builder)
-        with damaged_by(library.ParseError, LookupError, ValueError):  # the last two are for an unknown encoding
-            for start in range(0, len(data), 4 * CHUNK):
-                self.deadline.check()
-                parser.feed(data[start : start + 4 * CHUNK])
-                yield from top
-            parser.close()
-
-    def tree(self, part: str) -> Element:
-        """A part's root. An absent part, named '', has an empty one."""
-        data = (part and self.read(part)) or b"<absent/>"
-        self.deadline.check_size(tags := data.count(b"<"), MAX_XML_TAGS)
-        self.deadline.reserve(150 * tags)
-        return without_namespaces(list(self.parse(data))[-1])
-
-    def relations(self, part: str) -> dict[str, str]:
-        """Where a part's relationships lead, by their id, and by their type for the first of each."""
-        folder, slash, name = part.rpartition("/")
-        listing = f"{folder}{slash}_rels/{name}.rels"
-        targets: dict[str, str] = {}
-        for row in self.tree(listing if unquote(listing).lower() in self.names else ""):
-            target = row.get("Target", "")
-            if row.get("TargetMode") != "External":
-                target = urljoin("/" + part, target).lstrip("/")
-                target = target if unquote(target).lower() in self.names else ""
-            targets[row.get("Id", "")] = target
-            targets.setdefault(row.get("Type", "").rpartition("/")[2], target)
-        return targets
-
-    def document(self, children: Iterable[Item], properties: str) -> Document:
-        facts = {xml.tag: xml.text or "" for xml in self.tree(properties).iter()}
-        day = parse_day(facts.get("modified") or facts.get("date"))
-        return Document(children, one_line(facts.get("title", "")), day)
-
-
-class Level(NamedTuple):
-    """How the items at one depth of a list are numbered."""
-
-    style: str = ""  # 1, a, A, i or I; none for a bullet
-    template: str = ""  # such as %1.%2)
-    start: int = 1
-    is_legal: bool = False  # the outer levels' numbers are shown in digits
-
-
-def next_label(counts: dict[int, int], levels: Mapping[int, Level], depth: int) -> str:
-    """Count an item, and give the number that the program shows for it, since people cite those."""
-    level = levels.get(depth, Level())
-    counts[depth] = counts.get(depth, level.start - 1) + 1
-    for deeper in [other for other in counts if other > depth]:
-        del counts[deeper]
-
-    def number(found: re.Match[str]) -> str:
-        outer = levels.get(int(found[1]) - 1, Level())
-        style = "1" if level.is_legal else outer.style
-        return list_label(counts.get(int(found[1]) - 1, outer.start), style).zfill(2 if outer.style == "01" else 1)
-
-    return one_line(NUMBER_PLACE.sub(number, level.template)) if level.style else "-"
-
-
-def paragraph(children: list[Item], tag: str = "p", label: str = "", depth: int = 0) -> list[Item]:
-    node = element(tag, children)
-    if node.find("sup", "sub"):
-        spell_scripts(node, node)
-    for struck in (inner for inner in node.elements() if inner.tag == "s"):
-        spell_struck(struck, node)
-    if label and (tag != "p" or not node.has_text()):
-        node.children.insert(0, label.strip("-") + " ")
-    elif label:
-        node = element("li", [node], label=label + " ")
-        for _ in range(min(depth, 8) + 1):
-            node = element("ul", [node])
-    return [node]
-
-
-def slide(number: int, title: str, shapes: list[Item], notes: list[Item]) -> list[Item]:
-    heading = element("h2", [f"Slide {number}: {title}".strip(": ")], id=f"slide={number}")
-    return [heading, *shapes, *([element("p", ["Speaker notes:"]), *notes] if plain_text(notes) else [])]
-
-
-RUN_ON = "run-on"  # our own tag, for the start of a paragraph that the next one completes
-
-
-def add_item(items: list[Item], item: Item) -> None:
-    """Editors split one stretch of raised text, struck text or code into many."""
-    last = items[-1] if items else ""
-    if isinstance(item, str) or isinstance(last, str):
-        items.append(item)
-    elif item.tag == last.tag in ("sup", "sub", "s", "pre", RUN_ON):
-        last.children += ["\n" * item.is_block, *item.children]
-    elif last.tag == RUN_ON and item.tag in ("p", *HEADINGS):
-        item.children[:0] = last.children
-        items[-1] = item
-    else:
-        items.append(item)
-
-
-class XmlReader:
-    DROPPED: frozenset[str] = frozenset()
-    SIGNS: Mapping[str, str] = {}  # elements that stand for a character
-    HAS_BARE_TEXT = False  # whether text stands between elements, or only in those made for it
-
-    def __init__(self, package: Package) -> None:
-        self.package = package
-        self.converted = 0  # elements; a repeated one counts each time
-        self.notes: list[Item] = []
-        self.counts: dict[object, dict[int, int]] = defaultdict(dict)  # for each list, the last number at each depth
-
-    def convert(self, xml: Element) -> list[Item]:
-        self.converted += 1
-        if not self.converted % 1024:
-            self.package.deadline.check_size(self.converted, MAX_XML_TAGS // 2)
-        if xml.tag in self.DROPPED:
-            return []
-        if xml.tag in self.SIGNS:
-            return [self.SIGNS[xml.tag]]
-        items: list[Item] = getattr(self, "on_" + xml.tag.replace("-", "_"), self.inside)(xml)
-        return items
-
-    def inside(self, xml: Element) -> list[Item]:
-        items: list[Item] = [visible(xml.text)] if self.HAS_BARE_TEXT and xml.text else []
-        for child in xml:
-            for item in self.convert(child):
-                add_item(items, item)
-            if self.HAS_BARE_TEXT and child.tail:
-                items.append(visible(child.tail))
-        return items
-
-    def footnote(self, body: list[Item]) -> list[Item]:
-        mark = f"[{len(self.notes) + 1}]"
-        self.notes.append(element("ul", [element("li", body, label=mark + " ")]))
-        return [mark]
-
-
-# The number formats that a workbook uses without defining them. All dates are written alike, so one code serves.
-BUILT_IN_FORMATS = {1: "0", 2: "0.00", 3: "#,##0", 4: "#,##0.00", 9: "0%", 10: "0.00%", 22: "ymd h", 46: "[h]"}
-BUILT_IN_FORMATS |= dict.fromkeys((5, 6), "$#,##0") | dict.fromkeys((7, 8, 44), "$#,##0.00")
-BUILT_IN_FORMATS |= dict.fromkeys((37, 38), "#,##0") | dict.fromkeys((39, 40), "#,##0.00")
-BUILT_IN_FORMATS |= dict.fromkeys((*range(14, 18), *range(27, 32), 36, *range(50, 59)), "ymd")
-BUILT_IN_FORMATS |= dict.fromkeys((*range(18, 22), *range(32, 36), 45, 47), "h")
-# In a format: quoted text, an escaped sign, a currency, padding, a colour or condition, a run of digits, or one sign.
-FORMAT_PART = pattern(
-    r'(?i)"([^"]*)"|\\(.)|\[\$([^]-]*)[^]]*\]|[_*].|\[(?![hms]+\])[^]]*\]|([#0?][#0?,.]*|\.[#0?]+|general)|(.)'
-)
-FORMAT_CONDITION = pattern(r"\[(<>|[<>]=?|=)(-?[\d.]+)\]")
-GROUPING_SIGN = pattern(r"(?<=#)\\?[ ,'](?=#)")  # whichever a country uses
-EXCEL_EPOCH = datetime(1899, 12, 30)
-CELL_RANGE = pattern(r"([A-Z]{1,3})(\d{1,7})(?::[A-Z]+(\d{1,7}))?")
-
-
-def moment(serial: float, epoch: datetime, letters: str) -> str:
-    seconds = round(serial * 86400)
-    if "[" in letters:
-        return f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
-    has_time = "h" in letters or "s" in letters
-    leap_day = epoch.year == 1899 and serial < 60  # Excel takes 1900 for a leap year
-    precision = "milliseconds" if "s." in letters else "seconds"
-    exact = timedelta(leap_day, round(serial * 86400, 3) if "s." in letters else seconds)
-    day, clock = (epoch + exact).isoformat(" ", precision).split()
-    if has_time and "y" not in letters and "d" not in letters:
-        return clock
-    return f"{day} {clock}" if has_time else day
-
-
-def digits(number: float, places: str) -> str:
-    if places.isalpha():  # General
-        return f"{number:.15g}"
-    whole, _, decimals = places.rstrip(",").partition(".")
-    number = number / 1000 ** (len(places) - len(places.rstrip(","))) * (1 + 4e-16)  # Excel rounds halves up
-    known = max(0, 14 - math.floor(math.log10(number or 1)))  # Excel keeps 15 digits, and shows zeros for the rest
-    text = f"{number:{',' * (',' in whole)}.{min(len(decimals), known)}f}"
-    text, point, fraction = text.partition(".")
-    fraction = fraction.rstrip("0").ljust(decimals.count("0"), "0")
-    return text.zfill(whole.count("0")) + (point + fraction if fraction else "")
-
-
-@lru_cache(1000)
-def format_parts(section: str) -> tuple[list[tuple[str, ...]], str]:
-    """A section's parts, and its unquoted signs."""
-    parts = FORMAT_PART.findall(GROUPING_SIGN.sub(",", section))
-    return parts, "".join([part[4] or "." * part[3].startswith(".") for part in parts]).lower()
-
-
-def format_section(number: float, code: str) -> tuple[str, bool]:
-    """The section of a format that applies, and whether it shows by itself that the number is negative."""
-    sections = code[:255].split(";")[:3]
-    if FORMAT_CONDITION.search(sections[0]):
-        for section in sections:
-            test = FORMAT_CONDITION.search(section)
-            if not test or ("<" if number < float(test[2]) else ">" if number > float(test[2]) else "=") in test[1]:
-                return section, False
-    section = (sections * 3)[0 if number > 0 or (number == 0 and len(sections) < 3) else 1 if number < 0 else 2]
-    signs, plain_signs = ("".join(map("".join, format_parts(text)[0])) for text in (section, sections[0]))
-    return section, signs != plain_signs  # a colour alone does not show it
-
-
-def shown_number(number: float, code: str, epoch: datetime) -> str:
-    """A number as its format shows it, but dates in ISO form. A format beyond these rules gives the plain number."""
-    if not math.isfinite(number):
-        return str(number)
-    section, shows_sign = format_section(number, code)
-    parts, signs = format_parts(section)
-    if not set(signs).isdisjoint("ymdhs") and 0 <= number < 2_958_466:
-        return moment(number, epoch, signs)
-    places = [part[3] for part in parts if part[3]]
-    is_split_fraction = len(places) > 1 and (number % 1 or "." in section)
-    if not set(signs).isdisjoint("e/@") or is_split_fraction or (number and not places and '"' not in section):
-        return f"{number:.15g}"
-    texts = [digits(abs(number) * 100 ** signs.count("%"), place) for place in places[:1]]
-    if len(places) > 1:  # such as 000-0000: the digits fill the places from the right
-        filling = f"{abs(number):.0f}".zfill(len("".join(places)))
-        ends = list(accumulate(map(len, places[1:]), initial=len(filling) - len("".join(places[1:]))))
-        texts = [filling[start:end] for start, end in zip([0, *ends], ends)]
-    text = "".join([texts.pop(0) if part[3] else "".join(part) for part in parts]).strip()
-    return "-" + text if number < 0 and places and not shows_sign else text
-
-
-OFFICE_MATH = {"f": "mfrac", "sSup": "msup", "sSub": "msub", "sSubSup": "msubsup", "m": "mtable"}
-OFFICE_MATH |= dict.fromkeys(word_set("oMath r t e ins num den sup sub deg func fName"), "mrow") | {"mr": "mtr"}
-MATH_ATTRIBUTES = word_set("linethickness notation open close separators")
-
-
-def office_math(xml: Element) -> Node:
-    def setting(path: str, default: str) -> str:
-        return attribute(xml.find(f"{xml.tag}Pr/{path}"), default=default)
-
-    parts: list[Item] = [office_math(child) for child in xml if not child.tag.endswith("Pr") and child.tag != "del"]
-    if xml.tag == "rad":
-        return element("mroot", parts[::-1]) if len(xml.findall("deg/*")) else element("msqrt", parts)
-    if xml.tag == "nary":
-        return element("mrow", [element("msubsup", [element("mo", [setting("chr", "∫")]), *parts[:2]]), *parts[2:]])
-    if xml.tag == "acc":
-        return element("mover", [*parts, element("mo", [setting("chr", "^")])])
-    if xml.tag == "d":
-        fences = {"open": setting("begChr", "("), "close": setting("endChr", ")"), "separators": setting("sepChr", "|")}
-        return element("mfenced", parts, **fences)
-    tag = "barless" if setting("type", "") == "noBar" else OFFICE_MATH.get(xml.tag, xml.tag)
-    return element(tag, parts or [visible(xml.text or "")])
-
-
-def mathml(xml: Element) -> Node:
-    attributes = {name: value for name, value in xml.items() if name in MATH_ATTRIBUTES}
-    return element(xml.tag, list(map(mathml, xml)) or [visible(xml.text or "")], **attributes)
-
-
-def chart_points(series: Element, *parts: str) -> dict[int, str]:
-    """A series' labels or values by their place, since blank ones are left out. Levels of labels are joined."""
-    points: dict[int, str] = defaultdict(str)
-    for part in (part for part in series if part.tag in parts):
-        code = part.findtext(".//formatCode")
-        for point in part.iter("pt"):
-            text = visible(point.findtext("v") or "")
-            with suppress(ValueError):
-                text = shown_number(float(text), code, EXCEL_EPOCH) if code else text
-            points[int(point.get("idx", 0))] += text + " "
-    return points
-
-
-def nearest_below(xml: Element, tag: str) -> Iterator[Element]:
-    """The nearest elements of a kind, through whatever wraps them."""
-    for child in xml:
-        yield from [child] if child.tag == tag else nearest_below(child, tag)
-
-
-class OpenXmlReader(XmlReader):
-    """What Word and PowerPoint have in common: text, tables, charts, diagrams, pictures and formulas."""
-
-    DROPPED = word_set("del moveFrom pPr rPr tblPr tcPr trPr sectPr sdtPr bodyPr lstStyle spPr Fallback rt")
-    SIGNS = {"tab": " ", "ptab": " ", "noBreakHyphen": "-"}
-
-    def __init__(self, package: Package) -> None:
-        super().__init__(package)
-        self.top = package.relations("")
-        self.main = self.top["officeDocument"]
-        self.links = package.relations(self.main)  # of the part being read
-        self.description = ""  # of the last drawing
-
-    def on_t(self, xml: Element) -> list[Item]:
-        return [clean_text(xml.text or "")]
-
-    def on_br(self, xml: Element) -> list[Item]:
-        return [Node("br")]
-
-    on_cr = on_br
-
-    def on_AlternateContent(self, xml: Element) -> list[Item]:
-        """It holds the same thing several times, for programs of different ages."""
-        return next(filter(None, map(self.inside, xml)), [])
-
-    def on_oMath(self, xml: Element) -> list[Item]:
-        return [element(VERBATIM, [f"${tex(office_math(xml))}$"])]
-
-    def on_docPr(self, xml: Element) -> list[Item]:
-        self.description = xml.get("descr", "")
-        return [element("img", alt=self.description)] if self.description else []
-
-    def on_cNvPr(self, xml: Element) -> list[Item]:
-        """Word says again here what docPr has said."""
-        return [element("img", alt=xml.get("descr"))] if xml.get("descr", "") not in ("", self.description) else []
-
-    def on_textpath(self, xml: Element) -> list[Item]:
-        return [element("p", [visible(xml.get("string", ""))])]
-
-    def on_tbl(self, xml: Element) -> list[Item]:
-        table = Node("table")
-        above: dict[int, Node] = {}
-        for row in nearest_below(xml, "tr"):
-            if row.find("trPr/del") is not None:
-                continue
-            column = min(int(attribute(row.find("trPr/gridBefore"), default="0")), 100)
-            cells = [Node("th") for _ in range(column)]
-            for cell in nearest_below(row, "tc"):
-                width = int(attribute(cell.find("tcPr/gridSpan"), default="1"))
-                merge = cell.find("tcPr/vMerge")
-                continues = cell.get("vMerge") or (merge is not None and attribute(merge) != "restart")
-                content = [plain_text([above[column]])] if continues and column in above else self.inside(cell)
-                cells.append(element("th", content, colspan=width))
-                above[column] = cells[-1]
-                column += width
-            table.children.append(element("tr", cells))
-        return [table]
-
-    def on_chart(self, xml: Element) -> list[Item]:
-        chart = self.package.tree(self.links.get(attribute(xml, "id"), ""))
-        titles = [element("p", self.inside(title)) for title in chart.findall(".//title//rich")]
-        return [*titles, *self.chart_tables(chart)]
-
-    def chart_tables(self, chart: Element) -> list[Item]:
-        tables: dict[tuple[tuple[int, str], ...], list[Element]] = defaultdict(list)  # series, by their categories
-        for series in chart.iter("ser"):
-            tables[tuple(chart_points(series, "cat", "xVal").items())].append(series)
-        items: list[Item] = []
-        for categories, group in tables.items():
-            columns = [dict(categories), *(chart_points(series, "val", "yVal") for series in group)]
-            names = ["", *(visible(series.findtext("tx//v") or "") for series in group)]
-            self.package.deadline.check_size(len(columns) * len(places := sorted(set().union(*columns))))
-            items.append(Grid([names, *([column.get(place, "") for column in columns] for place in places)]))
-        return items
-
-    def on_relIds(self, xml: Element) -> list[Item]:
-        """A SmartArt diagram."""
-        diagram = self.package.tree(self.links.get(attribute(xml, "dm"), ""))
-        return [element("p", [visible(part.text or "") for part in text.iter("t")]) for text in diagram.iter("p")]
-
-
-WORD_NUMBERS = {
-    "bullet": "",
-    "lowerLetter": "a",
-    "upperLetter": "A",
-    "lowerRoman": "i",
-    "upperRoman": "I",
-    "decimalZero": "01",
-}
-WORD_MARKS = {"b": "b", "i": "i", "strike": "s", "dstrike": "s", "superscript": "sup", "subscript": "sub"}
-TICK_SYMBOLS = {"F0FE": "[x]", "F0FD": "[x]", "F0FC": "✓", "F0FB": "✗", "F0A8": "[ ]", "F06F": "[ ]"}  # in Wingdings
-
-
-def with_marks(items: list[Item], marks: Iterable[Element]) -> list[Item]:
-    """Bold, raised or struck, as Word and Excel say it."""
-    for mark in filter(is_on, marks):
-        value = attribute(mark)
-        name = value if mark.tag == "vertAlign" else mark.tag
-        half_points = int(LEADING_NUMBER.findall(value + " 0")[0]) if mark.tag == "position" else 0
-        if abs(half_points) > 4:  # moved by hand
-            name = "subscript" if value.startswith("-") else "superscript"
-        items = [element(WORD_MARKS[name], items)] if name in WORD_MARKS else items
-    return items
-
-
-class WordReader(OpenXmlReader):
-    def read(self) -> Document:
-        tree = self.package.tree
-        self.styles = {attribute(style, "styleId"): style for style in tree(self.links.get("styles", ""))}
-        self.lists = {(xml.tag, attribute(xml, xml.tag + "Id")): xml for xml in tree(self.links.get("numbering", ""))}
-        self.levels = cache(self.read_levels)
-        self.styled = cache(self.read_style)
-        self.hides_runs = False  # by the style of the paragraph being read
-        self.fields: list[str] = []  # the code of each open field; it ends in a newline once its result has begun
-        self.bodies = {
-            (note.tag, attribute(note, "id")): (self.links[kind], note)
-            for kind in self.links.keys() & {"footnotes", "endnotes"}
-            for note in tree(self.links[kind])
-        }
-        body = tree(self.main)
-        items = self.inside(body)
-        margins = [self.links.get(attribute(xml, "id"), "") for xml in body.findall(".//sectPr/*") if "Ref" in xml.tag]
-        texts = dict.fromkeys(plain_text(self.elsewhere(part, tree(part))) for part in dict.fromkeys(margins))
-        items += [*self.notes, *(element("p", [text]) for text in texts if not text.isdigit())]
-        return self.package.document(items, self.top.get("core-properties", ""))
-
-    def elsewhere(self, part: str, xml: Element) -> list[Item]:
-        """Convert something in another part, which has links of its own."""
-        links = self.links
-        self.links = self.package.relations(part) if xml.find(".//hyperlink") is not None else {}
-        items = self.inside(xml)
-        self.links = links
-        return items
-
-    def read_style(self, name: str, path: str) -> Element | None:
-        for _ in range(20):  # styles may be based on each other in a ring
-            if (style := self.styles.get(name)) is None:
-                break
-            if (found := style.find(path)) is not None:
-                return found
-            name = attribute(style.find("basedOn"), default="\0")
-        return None
-
-    def read_levels(self, number: str) -> tuple[str, dict[int, Level], dict[str, int]]:
-        """The list that a numbering counts in, its levels, and the depth of each style that is tied to one."""
-        instance = self.lists.get(("num", number))
-        name = attribute(instance.find("abstractNumId")) if instance is not None else ""
-        if instance is None or (abstract := self.lists.get(("abstractNum", name))) is None:
-            return "", {}, {}
-        if linked := attribute(self.styled(attribute(abstract.find("numStyleLink"), default="\0"), "pPr/numPr/numId")):
-            return self.levels(linked)
-        levels, depths = {}, {}
-        for xml in [*abstract.iter("lvl"), *instance.iter("lvl")]:
-            depth = depths[attribute(xml.find("pStyle"))] = int(attribute(xml, "ilvl", "0"))
-            style = WORD_NUMBERS.get(attribute(xml.find("numFmt")), "1")
-            levels[depth] = Level(
-                style,
-                attribute(xml.find("lvlText")),
-                int(attribute(xml.find("start"), default="1")),
-                is_on(xml.find("isLgl")),
-            )
-        for override in instance.findall("lvlOverride[startOverride]"):  # applied when the numbering is first used
-            self.counts[name][int(attribute(override, "ilvl"))] = int(attribute(override.find("startOverride"))) - 1
-        return name, levels, depths
-
-    def on_p(self, xml: Element) -> list[Item]:
-        style = attribute(child_at(xml, "pPr", "pStyle"), default="\0")
-
-        def setting(path: str) -> str:
-            return attribute(child_at(xml, *path.split("/"))) or attribute(self.styled(style, path))
-
-        self.hides_runs = is_on(self.styled(style, "rPr/vanish"))
-        children = self.inside(xml)
-        if attribute(child_at(xml, "pPr", "framePr"), "dropCap", "none") != "none":
-            return [element(RUN_ON, [plain_text(children)])]
-        if child_at(xml, "pPr", "rPr", "del") is not None:  # the paragraph's end was deleted
-            return [element(RUN_ON, children)] if children else []
-        if not children and child_at(xml, "pPr", "rPr", "vanish") is not None:
-            return []
-        name = attribute(self.styled(style, "name"), default=style)
-        named = HEADING_STYLE.fullmatch(name)  # Word keeps these names in English in every language
-        rank = int(named[1] or 1) if named else int(setting("pPr/outlineLvl") or 9) + 1
-        tag = f"h{min(rank, 6)}" if rank < 10 else "pre" if CODE_STYLE.search(name) else "p"
-        counted_in, levels, depths = self.levels(setting("pPr/numPr/numId"))
-        depth = int(setting("pPr/numPr/ilvl") or (depths.get(style, 0) if style != "\0" else 0))
-        return paragraph(children, tag, next_label(self.counts[counted_in], levels, depth) if levels else "", depth)
-
-    def on_r(self, xml: Element) -> list[Item]:
-        marks = {mark.tag: mark for settings in xml.findall("rPr") for mark in settings}
-        if "rStyle" in marks and (inherited := self.styled(attribute(marks["rStyle"]), "rPr")) is not None:
-            marks = {mark.tag: mark for mark in inherited} | marks
-        is_field_code = bool(self.fields) and not self.fields[-1].endswith("\n") and xml.find("fldChar") is None
-        items = self.inside(xml)  # even if hidden, since it may end a field
-        if not items or is_field_code or (is_on(marks["vanish"]) if "vanish" in marks else self.hides_runs):
-            return []
-        if marks and xml.find("t") is not None:
-            items = with_marks(in_font(attribute(marks.get("rFonts"), "ascii"), items), marks.values())
-        link = self.fields and LINK_FIELD.match(self.fields[-1])
-        return [element("a", items, href=link[1])] if link else items
-
-    def on_fldChar(self, xml: Element) -> list[Item]:
-        kind = attribute(xml, "fldCharType")
-        if kind == "begin":
-            self.fields.append("")
-        elif self.fields:
-            self.fields[-1:] = [self.fields[-1] + "\n"] if kind == "separate" else []
-        if (choices := xml.find("ffData/ddList[listEntry]")) is not None:
-            return [attribute(choices.findall("listEntry")[int(attribute(choices.find("result"), default="0"))])]
-        if (box := child_at(xml, "ffData", "checkBox")) is None:
-            return []
-        return ["[x] " if is_on(box.find("default" if box.find("checked") is None else "checked")) else "[ ] "]
-
-    def on_instrText(self, xml: Element) -> list[Item]:
-        self.fields[-1:] = [code + (xml.text or "") for code in self.fields[-1:]]
-        return []
-
-    def on_fldSimple(self, xml: Element) -> list[Item]:
-        link = LINK_FIELD.match(attribute(xml, "instr"))
-        return [element("a", self.inside(xml), href=link[1])] if link else self.inside(xml)
-
-    def on_hyperlink(self, xml: Element) -> list[Item]:
-        target = self.links.get(attribute(xml, "id"), "")
-        anchor = attribute(xml, "anchor")
-        return [element("a", self.inside(xml), href=target + ("#" + anchor if anchor else ""))]
-
-    def on_sym(self, xml: Element) -> list[Item]:
-        code = attribute(xml, "char", "0").upper()
-        known = SYMBOLS.get(int(code, 16)) if attribute(xml, "font") == "Symbol" else TICK_SYMBOLS.get(code)
-        return [known or "[symbol]"]
-
-    def on_txbxContent(self, xml: Element) -> list[Item]:
-        return [element("div", self.inside(xml))]
-
-    def on_footnoteReference(self, xml: Element) -> list[Item]:
-        body = self.bodies.pop((xml.tag.removesuffix("Reference"), attribute(xml, "id")), None)
-        return self.footnote(self.elsewhere(*body)) if body else []
-
-    on_endnoteReference = on_footnoteReference
-
-
-SLIDE_NUMBERS = {"alphaLc": "a", "alphaUc": "A", "romanLc": "i", "romanUc": "I"}
-
-
-class SlidesReader(OpenXmlReader):
-    has_bullets = False  # in the shape being read, unless a paragraph says otherwise
-
-    def read(self) -> Document:
-        package = self.package
-        parts = [self.links[attribute(row, "id")] for row in package.tree(self.main).findall("sldIdLst/sldId")]
-        tree_of = cache(package.tree)  # for layouts, which many slides share
-        items: list[Item] = []
-        for number, part in enumerate(parts, 1):
-            self.links = package.relations(part)
-            self.layout = tree_of(self.links.get("slideLayout", ""))
-            page = package.tree(part)
-            titles = [shape for shape in page.iter("sp") if self.role(shape) in ("title", "ctrTitle")]
-            title = plain_text(item for shape in titles for item in self.inside(shape))
-            notes = [s for s in package.tree(self.links.get("notesSlide", "")).iter("sp") if self.role(s) == "body"]
-            spoken: list[Item] = [element("p", self.inside(text)) for shape in notes for text in shape.iter("p")]
-            items += slide(
-                number, title + " (hidden)" * (page.get("show") in ("0", "false")), self.inside(page), spoken
-            )
-        return package.document(items, self.top.get("core-properties", ""))
-
-    @staticmethod
-    def role(shape: Element) -> str:
-        holder = shape.find("*/nvPr/ph")
-        return "" if holder is None else holder.get("type", "body")
-
-    def models(self, shape: Element) -> list[Element]:
-        """What a placeholder takes its place and its bullets from, if it names none."""
-        index = attribute(shape.find("*/nvPr/ph"), "idx")
-        shapes = self.layout.iter("sp") if index else ()
-        return [model for model in shapes if attribute(model.find("*/nvPr/ph"), "idx") == index]
-
-    def position(self, shape: Element) -> tuple[int, int]:
-        """From the top, then from the left."""
-        corner = next((corner for xml in (shape, *self.models(shape)) for corner in xml.iter("off")), None)
-        return int(attribute(corner, "y", "0")) // 100_000, int(attribute(corner, "x", "0"))  # to about 3 mm
-
-    def on_spTree(self, xml: Element) -> list[Item]:
-        return [element("div", self.convert(shape)) for shape in sorted(xml, key=self.position)]
-
-    on_grpSp = on_spTree
-
-    def on_sp(self, xml: Element) -> list[Item]:
-        is_plain = any(model.find("txBody/lstStyle/lvl1pPr/buNone") is not None for model in self.models(xml))
-        self.has_bullets = self.role(xml) in ("body", "obj") and not is_plain
-        self.counts.clear()
-        items = [] if self.role(xml) in ("title", "ctrTitle", "sldNum") else self.inside(xml)
-        self.has_bullets = False
-        return items
-
-    def on_p(self, xml: Element) -> list[Item]:
-        depth = int(attribute(xml.find("pPr"), "lvl", "0"))
-        children = self.inside(xml)
-        inherits_bullet = self.has_bullets and child_at(xml, "pPr", "buNone") is None
-        label = "-" if inherits_bullet or child_at(xml, "pPr", "buChar") is not None else ""
-        if children and (numbering := child_at(xml, "pPr", "buAutoNum")) is not None:
-            style = SLIDE_NUMBERS.get(numbering.get("type", "")[:7], "1")
-            level = Level(style, f"%{depth + 1}.", int(numbering.get("startAt", "1")))
-            label = next_label(self.counts[""], {depth: level}, depth)
-        return paragraph(children, "p", label, depth)
-
-    def on_r(self, xml: Element) -> list[Item]:
-        items = in_font(attribute(child_at(xml, "rPr", "sym"), "typeface"), self.inside(xml), MOVED_SYMBOLS)
-        if baseline := attribute(xml.find("rPr"), "baseline").strip("0%"):
-            items = [element("sub" if baseline.startswith("-") else "sup", items)]
-        if attribute(xml.find("rPr"), "strike", "noStrike") != "noStrike":
-            items = [element("s", items)]
-        link = self.links.get(attribute(child_at(xml, "rPr", "hlinkClick"), "id"), "")
-        return [element("a", items, href=link)] if ":" in link else items
-
-
-@lru_cache(20_000)
-def column_number(letters: str) -> int:
-    return sum((ord(letter) - 64) * 26**place for place, letter in enumerate(reversed(letters)))
-
-
-def fill_down(rows: Mapping[int, dict[int, str]], column: int, top: int, bottom: int) -> None:
-    """A cell that spans rows stands in each of them."""
-    for below in filter(None, map(rows.get, range(top + 1, min(bottom, top + 1000) + 1))):
-        below[column] = rows[top][column]
-
-
-def with_address(text: str, address: str) -> str:
-    return text if address.removeprefix("mailto:").rstrip("/") in text else f"{text} ({one_line(address, MAX_URL)})"
-
-
-def sheet(name: str, rows: Sequence[Mapping[int, str]], deadline: Deadline) -> list[Item]:
-    """Lone cells at the top are a title, and the table starts below them. Only columns in use cost anything."""
-    start = next((number for number, row in enumerate(rows[:10]) if len(row) > 1), 0)
-    columns = sorted({column for row in rows[start:] for column in row})
-    deadline.check_size(len(columns) * len(rows), MAX_CELLS)
-    if (size := sum([sum(map(len, row.values())) for row in rows])) > MAX_FILE:  # one string may stand in many cells
-        raise too_large(MAX_FILE)
-    deadline.reserve(80 * len(columns) * len(rows) + 3 * size)
-    titles = [element("p", row.values()) for row in rows[:start]]
-    grid = [[row.get(column, "") for column in columns] for row in rows[start:]]
-    return [element("h2", [visible(name)]), *titles, *([Grid(grid)] if grid else [])]
-
-
-class SheetsReader(OpenXmlReader):
-    def read(self) -> Document:
-        package = self.package
-        workbook = package.tree(self.main)
-        from_1904 = attribute(workbook.find("workbookPr"), "date1904") in ("1", "true")
-        self.epoch = datetime(1904, 1, 1) if from_1904 else EXCEL_EPOCH
-        styles = package.tree(self.links.get("styles", ""))
-        defined = {int(xml.get("numFmtId", 0)): xml.get("formatCode", "") for xml in styles.findall("numFmts/*")}
-        codes = BUILT_IN_FORMATS | defined
-        used = [int(xml.get("numFmtId", 0)) for xml in styles.findall("cellXfs/*")]
-        self.formats = {str(place): codes.get(number) for place, number in enumerate(used)}
-        self.strings = [self.string(xml) for xml in package.tree(self.links.get("sharedStrings", ""))]
-        items: list[Item] = []
-        parts = self.links
-        for entry in workbook.findall("sheets/sheet"):
-            name = entry.get("name", "") + " (hidden)" * (entry.get("state", "visible") != "visible")
-            if key := attribute(entry, "id"):  # a sheet of macros has none
-                self.links = package.relations(parts[key])
-                items += sheet(name, self.rows(parts[key]), package.deadline)
-                items += self.drawings()
-        return package.document(items, self.top.get("core-properties", ""))
-
-    def drawings(self) -> list[Item]:
-        """The text boxes, pictures and charts that lie on a sheet."""
-        part = self.links.get("drawing", "")
-        self.links = self.package.relations(part)
-        return [element("div", self.inside(anchor)) for anchor in self.package.tree(part)]
-
-    def on_p(self, xml: Element) -> list[Item]:
-        return paragraph(self.inside(xml))
-
-    def chart_tables(self, chart: Element) -> list[Item]:
-        """Its figures are in the cells."""
-        return []
-
-    @staticmethod
-    def string(xml: Element) -> str:
-        """Its plain or rich text, without the phonetic runs."""
-        if (text := xml.findtext("t")) is not None:
-            return clean_text(text)
-        runs = [with_marks([clean_text(run.findtext("t") or "")], run.findall("rPr/*")) for run in xml.findall("r")]
-        return plain_text(paragraph([item for items in runs for item in items]))
-
-    def rows(self, part: str) -> list[dict[int, str]]:
-        rows: dict[int, dict[int, str]] = {}
-        number = count = 0
-        for xml in self.finished(part):
-            if xml.tag == "row":
-                number = int(xml.get("r") or number + 1)
-                rows[number] = self.cells(xml)
-                self.package.deadline.check_size(count := count + len(rows[number]), MAX_CELLS)
-            elif xml.tag in ("mergeCell", "hyperlink") and (corner := CELL_RANGE.match(xml.get("ref", ""))):
-                column = column_number(corner[1])
-                top = int(corner[2])
-                if column in rows.get(top, ()) and xml.tag == "mergeCell":
-                    fill_down(rows, column, top, int(corner[3] or top))
-                elif column in rows.get(top, ()):
-                    rows[top][column] = with_address(rows[top][column], self.links.get(attribute(xml, "id"), ""))
-        return list(filter(None, rows.values()))
-
-    def finished(self, part: str) -> Iterator[Element]:
-        """A sheet's rows and merges, each let go as soon as it has ended, since a sheet can be very long."""
-        for root in self.package.parse(self.package.read(part)):
-            for group in root:
-                yield from map(without_namespaces, group[:-1])
-                del group[:-1]
-        yield from (without_namespaces(last) for group in root for last in group)
-
-    def cells(self, row: Element) -> dict[int, str]:
-        cells = {}
-        column = 0
-        for cell in row:
-            column = column_number(cell.get("r", "").rstrip("0123456789")[:3]) or column + 1
-            if len(cell) and (text := self.value(cell).strip()):
-                cells[column] = text
-        return cells
-
-    def value(self, cell: Element) -> str:
-        kind = cell.get("t", "n")
-        if not (stored := cell.findtext("v")):
-            formula = cell.findtext("f") if kind != "str" else ""  # one that was never calculated
-            return visible("=" + formula) if formula else "".join(map(self.string, cell.findall("is")))
-        if kind == "s":
-            return self.strings[int(stored)]
-        if kind == "n":
-            code = self.formats.get(cell.get("s", "0"))
-            return shown_number(float(stored), code, self.epoch) if code else f"{float(stored):.15g}"
-        return str(stored == "1").upper() if kind == "b" else clean_text(stored)
-
-
-OPEN_DOCUMENT_MARKS = {"bold": "b", "italic": "i", "super": "sup", "sub": "sub"}
-
-
-class OpenDocumentReader(XmlReader):
-    """Text, spreadsheets and presentations share one vocabulary."""
-
-    DROPPED = word_set(
-        "tracked-changes annotation hidden-text note-citation number covered-table-cell forms notes binary-data "
-        "index-title-template page-number"
-    )
-    SIGNS = {"tab": " "}
-    HAS_BARE_TEXT = True
-
-    def read(self) -> Document:
-        package = self.package
-        if b"encryption-data" in package.read("META-INF/manifest.xml"):
-            raise locked()
-        content = package.tree("content.xml")
-        sheets = (package.tree("styles.xml" * ("styles.xml" in package.names)), content)
-        self.styles = {
-            attribute(xml, "name"): xml for root in sheets for xml in root.findall("*/*") if xml.tag != "font-face"
-        }
-        self.outline = self.levels(sheets[0].find("styles/outline-style"))
-        self.properties = cache(self.read_properties)
-        self.lists: list[str] = []  # the style of each open list
-        self.slides = 0
-        items = [item for body in content.findall("body/*") for item in self.convert(body)]
-        margins = [xml for xml in sheets[0].findall("master-styles/*/*") if xml.tag.startswith(("header", "footer"))]
-        texts = dict.fromkeys(plain_text(self.inside(xml)) for xml in margins if content.find("body/text") is not None)
-        items += [*self.notes, *(element("p", [text]) for text in texts)]
-        return package.document(items, "meta.xml" * ("meta.xml" in package.names))
-
-    def read_properties(self, name: str) -> dict[str, str]:
-        """A style's properties, with those that it inherits, and under "name" all the names in its line."""
-        found = {"name": ""}
-        for _ in range(20):  # styles may be based on each other in a ring
-            if not name or (style := self.styles.get(name)) is None:
-                break
-            found = {local_name(k): v for xml in style.iter() for k, v in xml.items()} | found
-            found["name"] += name.replace("_20_", " ") + "/"
-            name = attribute(style, "parent-style-name")
-        return found
-
-    @staticmethod
-    def levels(style: Element | None) -> dict[int, Level]:
-        levels = {}
-        for depth, xml in enumerate(style if style is not None else ()):
-            shown = range(depth + 2 - int(attribute(xml, "display-levels", "1")), depth + 2)[-9:]
-            template = attribute(xml, "num-prefix") + ".".join(f"%{n}" for n in shown) + attribute(xml, "num-suffix")
-            levels[depth] = Level(attribute(xml, "num-format"), template, int(attribute(xml, "start-value", "1")))
-        return levels
-
-    def on_span(self, xml: Element) -> list[Item]:
-        properties = self.properties(attribute(xml, "style-name"))
-        if "none" in (properties.get("display"), attribute(xml, "display")):
-            return []
-        items = in_font(properties.get("font-name", "").rstrip("0123456789"), self.inside(xml))
-        names = [properties.get(name, "").partition(" ")[0] for name in ("font-weight", "font-style", "text-position")]
-        if names[2].endswith("%") and abs(float(names[2][:-1])) > 20:
-            names[2] = "sub" if names[2].startswith("-") else "super"
-        tags = [
-            *map(OPEN_DOCUMENT_MARKS.get, names),
-            "s" * (properties.get("text-line-through-style", "none") != "none"),
-        ]
-        for tag in filter(None, tags) if xml.tag == "span" else ():
-            items = [element(tag, items)]
-        return items
-
-    on_section = on_span
-
-    def on_p(self, xml: Element) -> list[Item]:
-        name = self.properties(attribute(xml, "style-name"))["name"]
-        tag = "pre" if CODE_STYLE.search(name) else "h1" if name.endswith("Title/Heading/") else "p"
-        return paragraph(self.on_span(xml), tag)
-
-    def on_h(self, xml: Element) -> list[Item]:
-        rank = max(1, int(attribute(xml, "outline-level", "1")))
-        is_counted = not self.lists and not attribute(xml, "is-list-header")
-        label = next_label(self.counts[0], self.outline, rank - 1) if is_counted else ""
-        return paragraph(self.on_span(xml), f"h{min(rank, 6)}", label)
-
-    def on_list(self, xml: Element) -> list[Item]:
-        style = attribute(xml, "style-name") or "".join(self.lists[-1:])
-        continues = attribute(xml, "continue-numbering") == "true" or attribute(xml, "continue-list")
-        if not (self.lists or self.slides or continues):
-            self.counts[style].clear()
-        depth = len(self.lists)
-        levels = self.levels(self.styles.get(style))
-        self.lists.append(style)
-        items: list[Item] = []
-        for entry in self.package.deadline.each(xml):
-            counts = self.counts["" if self.slides else style]
-            if start := attribute(entry, "start-value"):
-                counts[depth] = int(start) - 1
-            is_counted = entry.tag == "list-item" and len(entry) and entry[0].tag != "list"
-            label = next_label(counts, levels, depth) if is_counted else ""
-            first, *rest = element("div", self.inside(entry)).elements() or [Node("p")]
-            items += [*(paragraph(first.children, first.tag, label, depth) if label else [first]), *rest]
-        self.lists.pop()
-        return items
-
-    def on_text_box(self, xml: Element) -> list[Item]:
-        if self.slides:  # there, numbers run on through one box
-            self.counts.clear()
-        return [element("div", self.inside(xml))]
-
-    def on_s(self, xml: Element) -> list[Item]:
-        return [" " * min(int(attribute(xml, "c", "1")), 200)]
-
-    def on_line_break(self, xml: Element) -> list[Item]:
-        return [Node("br")]
-
-    def on_a(self, xml: Element) -> list[Item]:
-        return [element("a", self.inside(xml), href=attribute(xml, "href"))]
-
-    def on_note(self, xml: Element) -> list[Item]:
-        return self.footnote(self.inside(xml))
-
-    def on_object(self, xml: Element) -> list[Item]:
-        """A formula, or a chart with its table."""
-        part = attribute(xml, "href").strip("./") + "/content.xml"
-        inner = self.package.tree(part if part.lower() in self.package.names else "")
-        if inner.tag == "math":
-            return [element(VERBATIM, [f"${tex(mathml(inner))}$"])]
-        parts = inner.findall(".//title/p") + inner.findall(".//table")
-        return [item for part in parts for item in self.convert(part)] or ["[object]"]
-
-    def on_desc(self, xml: Element) -> list[Item]:
-        return [element("img", alt=xml.text or "")]
-
-    def on_table(self, xml: Element) -> list[Item]:
-        rows = [
-            element("tr", [cell for xml in row for cell in self.convert(xml)])
-            for row in nearest_below(xml, "table-row")
-        ]
-        return [element("table", rows)]
-
-    def on_table_cell(self, xml: Element) -> list[Item]:
-        spans = {"colspan": attribute(xml, "number-columns-spanned"), "rowspan": attribute(xml, "number-rows-spanned")}
-        return [element("th", self.inside(xml), **spans) for _ in range(min(repeats(xml, "columns"), 100))]
-
-    def on_spreadsheet(self, xml: Element) -> list[Item]:
-        items: list[Item] = []
-        for table in xml.findall("table"):
-            is_hidden = self.properties(attribute(table, "style-name")).get("display") == "false"
-            items += sheet(attribute(table, "name") + " (hidden)" * is_hidden, self.rows(table), self.package.deadline)
-        return items
-
-    def rows(self, table: Element) -> list[dict[int, str]]:
-        rows: dict[int, dict[int, str]] = {}
-        merges = []
-        top = 0
-        for row in nearest_below(table, "table-row"):
-            height = repeats(row, "rows")
-            cells = {}
-            for column, cell, text in self.cells(row):
-                cells[column] = text
-                merges += [(column, top, top + int(n) - 1) for n in [attribute(cell, "number-rows-spanned")] if n]
-            if cells:  # an empty row may be repeated a million times
-                self.package.deadline.check_size((len(rows) + height) * len(cells), MAX_CELLS)
-                rows |= dict.fromkeys(range(top, top + height), cells)
-            top += height
-        for merge in self.package.deadline.each(merges):
-            fill_down(rows, *merge)
-        return list(rows.values())
-
-    def cells(self, row: Element) -> Iterator[tuple[int, Element, str]]:
-        """Those that have text, each with its column."""
-        column = 0
-        for cell in row:
-            width = repeats(cell, "columns")
-            if len(cell) and (text := attribute(cell, "date-value").replace("T", " ") or plain_text(self.inside(cell))):
-                text = with_address(text.replace("\n\n", "\n"), attribute(next(cell.iter("a"), None), "href"))
-                yield from ((at, cell, text) for at in range(column, min(column + width, 2**14)))
-            column += width
-
-    def on_page(self, xml: Element) -> list[Item]:
-        def position(shape: Element) -> list[float]:
-            return [float(number) for name in "yx" for number in LENGTH.findall(attribute(shape, name, "0"))]
-
-        self.slides += 1
-        titles = [shape for shape in xml if attribute(shape, "class") == "title"]
-        shapes = [element("div", self.convert(shape)) for shape in sorted(xml, key=position) if shape not in titles]
-        notes = [item for frame in xml.findall("notes/*") for item in self.inside(frame)]
-        return slide(self.slides, plain_text(item for shape in titles for item in self.inside(shape)), [*shapes], notes)
-
-
-def repeats(xml: Element, what: str) -> int:
-    return int(attribute(xml, f"number-{what}-repeated", "1"))
-
-
-# ======================================================================================================================
-# 14. Readers: bytes to a page
-# ======================================================================================================================
-# A new file type is one row of READERS, at the end of this section. A Reader turns a download into a Document, which
-# sections 9 to 11 then write out, or straight into a Page if it is text already. The row is chosen by the first bytes,
-# then by the label, then by the suffix, since servers often mislabel.
-
-FORMATS = ("markdown", "text", "html")
-OBSTACLES = {
-    "challenge": CHALLENGED,
-    "login": "This is a login page; what lies behind it cannot be read without signing in.",
-    "javascript": "This page needs JavaScript, which this tool does not run. Try another source or the site's API.",
-}
-CHALLENGE = pattern(
-    r"(?i)cf[-_]chl|just a moment|attention required|checking your browser|are (?:you )?(?:a )?(?:human|robot)"
-    r"|captcha-delivery|px-captcha|_Incapsula_|awswaf|anubis_challenge|unusual traffic|not a robot"
-)
-EMPTY_APP = pattern(
-    r"""(?i)(?:\bid=["']?(?:_*(?:app|root|next|nuxt|gatsby)|main-app|swagger-ui)\b|<app-root)[^<>]{0,200}>"""
-    r"\s*(?:<\w[^<>]{0,200}>\s*){0,5}</"  # perhaps with a spinner in it
-)
-WAITING = pattern(r"(?i)(?:loading|please wait|wird geladen|lädt|(?:正在)?加载中?)?\W*")
-SIGN_IN = pattern(r"(?i)sign.?in|log.?[io]n|passwor|anmeld|登录|密码")
-FEW_WORDS = 120  # characters: a site's name and a slogan, but no answer
-SITE_NAME = 20  # characters; with more than this beside its request for scripts, a page has something to say
-ASKS_FOR_SCRIPTS = pattern(
-    r"(?i)(?:enable|require|without|turn on|aktivier|启用).{0,30}javascript|javascript.{0,30}(?:abled|aktiv)"
-)
-DATE_METAS = "article:published_time datepublished citation_publication_date dc.date.issued dc.date pubdate date"
-
-REFRESH = pattern(r"(?i)\s*(\d{1,9})[\d.]*\s*[;,]\s*(?:url\s*=\s*)?(.+)")
-PUBLICATION = pattern(r"(?i)pub(?:lish|date)")
-MENTIONS_REFRESH = pattern(r"equiv\W{1,9}refresh")
+# A declared encoding has the meaning that browsers give it. An undeclared one is UTF-8, or else a named guess.
 
 BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 # Labels that Python does not know, or takes for a narrower codec than the web does. Without - and _.
@@ -5102,12 +4110,1297 @@ def decode(body: bytes, content_type: str, notes: list[str]) -> str:
     return body.decode(codec, NAME)
 
 
+# ======================================================================================================================
+# 14. Office files to the tree
+# ======================================================================================================================
+# Word, Excel, PowerPoint, OpenDocument and EPUB files are zips of XML parts. A Package reads parts within the limits,
+# and drops XML namespaces, so that Strict and Transitional files look alike. An XmlReader turns elements into Nodes: by
+# its method on_NAME if it has one, else by its tables, else by passing through to the children.
+
+MAX_XML_TAGS = 5_000_000  # in one part; a Word file of 3,000 pages has about 3,000,000
+ENTITY_DECLARATIONS = (b"<!ENTITY", b"!\0E\0N\0T\0I")  # in UTF-8 and UTF-16; entities can expand without bound
+ESCAPED_CHARACTER = pattern(r"_x([0-9A-Fa-f]{4})_")
+CODE_STYLE = pattern(r"(?i)\bcode\b|preformatted|verbatim")
+HEADING_STYLE = pattern(r"(?i)heading ?([1-9])|title")
+NUMBER_PLACE = pattern(r"%([1-9])")
+LINK_FIELD = pattern(r'\s*HYPERLINK\s+"([^"]+)"')
+
+
+@lru_cache(2000)
+def local_name(name: str) -> str:
+    return name.rpartition("}")[2]
+
+
+def without_namespaces(root: Element) -> Element:
+    for xml in root.iter():
+        xml.tag = local_name(xml.tag)
+    return root
+
+
+def child_at(xml: Element | None, path: str) -> Element | None:
+    """Element.find for a path of names, in a fraction of its time."""
+    for tag in path.split("/"):
+        xml = None if xml is None else xml.find(tag)
+    return xml
+
+
+def attribute(xml: Element | None, name: str = "val", default: str = "") -> str:
+    if xml is not None:
+        for key, value in xml.items():
+            if local_name(key) == name:
+                default = value  # the last, since r:id follows id
+    return default
+
+
+def value_at(xml: Element | None, path: str, name: str = "val") -> str:
+    return attribute(child_at(xml, path), name)
+
+
+def has(xml: Element, path: str) -> bool:
+    return child_at(xml, path) is not None
+
+
+def is_on(switch: Element | None) -> bool:
+    return switch is not None and attribute(switch) not in ("0", "false", "off", "none")
+
+
+def clean_text(text: str) -> str:
+    if "_x" in text:
+        text = ESCAPED_CHARACTER.sub(lambda found: well_formed(chr(int(found[1], 16))), text)
+    return visible(text)
+
+
+# What the Symbol font shows for each code, stored as it is or moved up by F000. Read plainly, 5 µg would be 5 mg.
+SYMBOL_CODES = "abcdefghijklmnopqrstuvwxyzABCDEFGHIKLMNOPQRSTUWXYZ£³´¹»®¬¥Ö·°±ÎÞÜÛÇÈÌ¶åòº¸µ«Ñ-\"$'"
+SYMBOL_SIGNS = "αβχδεφγηιϕκλμνοπθρστυϖωξψζΑΒΧΔΕΦΓΗΙΚΛΜΝΟΠΘΡΣΤΥΩΞΨΖ≤≥×≠≈→←∞√•°±∈⇒⇐⇔∩∪⊂∂∑∫≡÷∝↔∇−∀∃∋"
+PLAIN_SYMBOLS = str.maketrans(SYMBOL_CODES, SYMBOL_SIGNS)
+MOVED_SYMBOLS = {0xF000 + code: chr(PLAIN_SYMBOLS.get(code, code)) for code in (*range(32, 64), *PLAIN_SYMBOLS)}
+SYMBOLS = MOVED_SYMBOLS | {code: chr(sign) for code, sign in PLAIN_SYMBOLS.items()}
+
+
+def in_font(font: str, items: Items, signs: Mapping[int, str] = SYMBOLS) -> Items:
+    return [item.translate(signs) if isinstance(item, str) else item for item in items] if font == "Symbol" else items
+
+
+def growing_xml(data: bytes, deadline: Deadline) -> Iterator[Element]:
+    """A document's root, again after each piece that has been added to it."""
+    from xml.etree import ElementTree
+
+    if any(declaration in data for declaration in ENTITY_DECLARATIONS):
+        raise WebSearchError("unreadable", "It declares XML entities, as no office program does. Save it again.")
+    builder = ElementTree.TreeBuilder()
+    top = builder.start("", {})  # holds the root, and so lets us reach it before it ends
+    parser = ElementTree.XMLParser(target=builder)
+    with damaged_by(ElementTree.ParseError, LookupError, ValueError):  # the last two are for an unknown encoding
+        for start in range(0, len(data), 4 * CHUNK):
+            deadline.check()
+            parser.feed(data[start : start + 4 * CHUNK])
+            yield from top
+        parser.close()
+
+
+def parse_xml(data: bytes, deadline: Deadline) -> Element:
+    deadline.check_size(tags := data.count(b"<"), MAX_XML_TAGS)
+    deadline.reserve(150 * tags)
+    return without_namespaces(list(growing_xml(data, deadline))[-1])
+
+
+class Package:
+    def __init__(self, body: bytes, deadline: Deadline) -> None:
+        import zipfile
+
+        self.errors = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError, ValueError)
+        with damaged_by(*self.errors):
+            self.archive = zipfile.ZipFile(io.BytesIO(body))
+        self.names = {unquote(name).lower().replace("\\", "/"): name for name in self.archive.namelist()}
+        self.deadline = deadline
+        self.room = MAX_FILE
+
+    def read(self, part: str) -> bytes:
+        with damaged_by(KeyError):
+            entry = self.archive.getinfo(self.names[unquote(part).lower()])
+        if entry.flag_bits & 1:
+            raise locked()
+        self.room -= entry.file_size
+        if self.room < 0 or entry.compress_type not in (0, 8):  # zipfile cannot bound the other methods
+            raise WebSearchError("too_large", f"It unpacks to over {MAX_FILE // MB} MB. Split it into smaller files.")
+        self.deadline.reserve(4 * entry.file_size)
+        with damaged_by(*self.errors), self.archive.open(entry) as stream:
+            return stream.read(entry.file_size)
+
+    def tree(self, part: str) -> Element:
+        """A part's root. An absent part, named '', has an empty one."""
+        return parse_xml((part and self.read(part)) or b"<absent/>", self.deadline)
+
+    def relations(self, part: str) -> dict[str, str]:
+        """Where a part's relationships lead, by their id, and by their type for the first of each."""
+        folder, slash, name = part.rpartition("/")
+        listing = f"{folder}{slash}_rels/{name}.rels"
+        targets: dict[str, str] = {}
+        for row in self.tree(listing if unquote(listing).lower() in self.names else ""):
+            target = row.get("Target", "")
+            if row.get("TargetMode") != "External":
+                target = posixpath.normpath(posixpath.join("/", folder, target))[1:]
+                target = target if unquote(target).lower() in self.names else ""
+            targets[row.get("Id", "")] = target
+            targets.setdefault(row.get("Type", "").rpartition("/")[2], target)
+        return targets
+
+    def document(self, children: Iterable[Item], properties: str) -> Document:
+        """The date among the properties is not taken, since it is often the template's."""
+        return Document(children, one_line(self.tree(properties).findtext(".//title", "")))
+
+
+TYPE_MARKS = by_word(
+    {
+        "b": "b bold",
+        "i": "i italic",
+        "s": "strike dstrike sngStrike dblStrike solid",
+        "sup": "superscript super",
+        "sub": "subscript sub",
+    }
+)
+
+
+class Level(NamedTuple):
+    """How the items at one depth of a list are numbered."""
+
+    style: str = ""  # 1, a, A, i or I; none for a bullet
+    template: str = ""  # such as %1.%2)
+    start: int = 1
+    is_legal: bool = False  # the outer levels' numbers are shown in digits
+
+
+def next_label(counts: dict[int, int], levels: Mapping[int, Level], depth: int) -> str:
+    """Count an item, and give the number that the program shows for it, since people cite those."""
+    level = levels.get(depth, Level())
+    counts[depth] = counts.get(depth, level.start - 1) + 1
+    for deeper in [other for other in counts if other > depth]:
+        del counts[deeper]
+
+    def number(found: re.Match[str]) -> str:
+        outer = levels.get(int(found[1]) - 1, Level())
+        count = counts.setdefault(int(found[1]) - 1, outer.start)  # a level that was skipped counts once it is shown
+        return list_label(count, "1" if level.is_legal else outer.style).zfill(len(outer.style))
+
+    return one_line(NUMBER_PLACE.sub(number, level.template)) if level.style else "-"
+
+
+def marked(items: Items, names: Iterable[str | None]) -> Items:
+    """Wrap text in the tags that a format's names for its type stand for. Those that change its meaning go outside."""
+    for tag in sorted({TYPE_MARKS[name] for name in names if name in TYPE_MARKS}):
+        items = [element(tag, items)]
+    return items
+
+
+def paragraph(children: Items, tag: str = "p", label: str = "", depth: int = 0) -> Items:
+    """All text of an Office file passes through here, where raised, lowered and struck text is spelt out."""
+    node = element(tag, children)
+    for inner in [node, *node.descendants()]:
+        spell_scripts(inner, node)
+        if inner.tag == "s":
+            spell_struck(inner, node)
+    if label and (tag != "p" or not node.has_text()):
+        node.children.insert(0, label.strip("-") + " ")
+    elif label:
+        node = element("li", [node], label=label + " ")
+        for _ in range(min(depth, 8) + 1):
+            node = element("ul", [node])
+    return [node]
+
+
+def slide(number: int, title: str, shapes: Items, notes: str) -> Items:
+    items = [element("h2", [f"Slide {number}: {title}".strip(": ")], id=f"slide={number}"), *shapes]
+    return items + paragraph([f"Speaker notes:\n{notes}".replace("\n", BREAK)]) if notes else items
+
+
+RUN_ON = "run-on"  # our own tag, for the start of a paragraph that the next one completes
+
+
+def add_item(items: Items, item: Item) -> None:
+    """Editors split one stretch of raised text, struck text or code into many."""
+    last = items[-1] if items else ""
+    if isinstance(item, str) or isinstance(last, str):
+        items.append(item)
+    elif item.tag == last.tag in ("sup", "sub", "s", "pre", RUN_ON):
+        last.children += ["\n", *item.children] if item.is_block else item.children
+    elif last.tag == RUN_ON and item.tag in ("p", *HEADINGS):
+        item.children[:0] = last.children
+        items[-1] = item
+    else:
+        items.append(item)
+
+
+class XmlReader:
+    DROPPED: frozenset[str] = frozenset()
+    SIGNS: Mapping[str, str] = {}  # elements that stand for a character
+    HAS_BARE_TEXT = False  # whether text stands between elements, or only in those made for it
+
+    def __init__(self, package: Package) -> None:
+        self.package = package
+        self.tree = package.tree
+        self.deadline = package.deadline
+        self.converted = 0  # elements; a repeated one counts each time
+        self.footnotes: Items = []
+        self.notes: list[str] = []  # what we have to say of the file
+        self.counts: dict[object, dict[int, int]] = defaultdict(dict)  # for each list, the last number at each depth
+
+    def convert(self, xml: Element) -> Items:
+        self.converted += 1
+        if not self.converted % 1024:
+            self.deadline.check_size(self.converted, MAX_XML_TAGS // 2)
+        if xml.tag in self.DROPPED:
+            return []
+        if xml.tag in self.SIGNS:
+            return [self.SIGNS[xml.tag]]
+        items: Items = getattr(self, "on_" + xml.tag.replace("-", "_"), self.inside)(xml)
+        return items
+
+    def inside(self, xml: Element) -> Items:
+        items: Items = [visible(xml.text)] if self.HAS_BARE_TEXT and xml.text else []
+        for child in xml:
+            for item in self.convert(child):
+                add_item(items, item)
+            if self.HAS_BARE_TEXT and child.tail:
+                items.append(visible(child.tail))
+        return items
+
+    def footnote(self, body: Items) -> Items:
+        mark = f"[{len(self.footnotes) + 1}]"
+        self.footnotes.append(element("ul", [element("li", body, label=mark + " ")]))
+        return [mark]
+
+
+# The number formats that a workbook uses without defining them. All dates are written alike, so one code serves.
+BUILT_IN_FORMATS = by_word({
+    "0": "1", "0.00": "2", "#,##0": "3 37 38", "#,##0.00": "4 39 40", "0%": "9", "0.00%": "10", "$#,##0": "5 6",
+    "$#,##0.00": "7 8 44", "ymd h": "22", "[h]": "46", "h s.0": "47", "h": "18 19 20 21 32 33 34 35 45",
+    "ymd": "14 15 16 17 27 28 29 30 31 36 50 51 52 53 54 55 56 57 58",
+})  # fmt: skip
+# In a format: quoted text, an escaped sign, a currency, padding, a colour or condition, a run of digits, or one sign.
+FORMAT_PART = pattern(
+    r'(?i)"([^"]*)"|\\(.)|\[\$([^]-]*)[^]]*\]|[_*].|\[(?![hms]+\])[^]]*\]|([#0?][#0?,.]*|\.[#0?]+|general)|(.)'
+)
+FORMAT_CONDITION = pattern(r"\[[<>=]")
+GROUPING_SIGN = pattern(r"(?<=#)\\?[ ,'](?=#)")  # whichever a country uses
+EXCEL_EPOCH = datetime(1899, 12, 30)
+MAC_EPOCH = datetime(1904, 1, 1)
+CELL_RANGE = pattern(r"([A-Z]{1,3})(\d{1,7})(?::[A-Z]+(\d{1,7}))?")
+
+
+def moment(serial: float, epoch: datetime, letters: str) -> str:
+    """A date, a time or a duration, as a format's letters ask."""
+    seconds = round(abs(serial) * 86400, 3 if "s." in letters else None)
+    if "[" in letters or serial < 0:
+        return f"{'-' if serial < 0 else ''}{seconds // 3600:.0f}:{seconds // 60 % 60:02.0f}:{seconds % 60:02g}"
+    leap_day = epoch.year == 1899 and serial < 60  # Excel takes 1900 for a leap year
+    day, clock = (
+        (epoch + timedelta(leap_day, seconds)).isoformat(" ", "milliseconds" if "s." in letters else "seconds").split()
+    )
+    if "h" not in letters and "s" not in letters:
+        return day
+    return f"{day} {clock}" if "y" in letters or "d" in letters else clock
+
+
+def digits(number: float, places: str) -> str:
+    if places.isalpha():  # General
+        return f"{number:.15g}"
+    whole, _, decimals = places.rstrip(",").partition(".")
+    number = number / 1000 ** (len(places) - len(places.rstrip(","))) * (1 + 4e-16)  # Excel rounds halves up
+    known = max(0, 14 - math.floor(math.log10(number or 1)))  # Excel keeps 15 digits, and shows zeros for the rest
+    text, _, fraction = f"{number:{',' if ',' in whole else ''}.{min(len(decimals), known)}f}".partition(".")
+    fraction = fraction.rstrip("0").ljust(decimals.count("0"), "0")
+    return f"{text.zfill(whole.count('0'))}.{fraction}".rstrip(".")
+
+
+@lru_cache(1000)
+def format_parts(section: str) -> tuple[list[tuple[str, ...]], str]:
+    """A section's parts, and its unquoted signs."""
+    parts = FORMAT_PART.findall(GROUPING_SIGN.sub(",", section))
+    return parts, "".join([part[4] or part[3][:1] for part in parts]).lower().replace("g", "")
+
+
+def shown_number(stored: str, code: str | None, epoch: datetime) -> str:
+    """A number as its format shows it, but dates in ISO form. A format beyond these rules gives the plain number."""
+    try:
+        number = float(stored)
+    except ValueError:
+        return visible(stored)
+    plain = f"{number:.15g}"
+    if not code or not abs(number) < 1e100 or FORMAT_CONDITION.search(code):
+        return plain
+    sections = code[:255].split(";")  # for what is positive, negative and zero
+    place = 0 if number > 0 else 1 if number else 2
+    section = sections[place if place < len(sections) and "@" not in sections[place] else 0]
+    parts, signs = format_parts(section)
+    if not set(signs).isdisjoint("ymdhs"):
+        is_date = "y" in signs or "d" in signs
+        return plain if abs(number) > 2_950_000 or (is_date and number < 0) else moment(number, epoch, signs)
+    places = [part[3] for part in parts if part[3].strip("?")]  # ?? only pads
+    if (
+        not set(signs).isdisjoint("e/@")
+        or len(places) > 1
+        or (number and not places and ('"' not in section or "?" in section))
+    ):
+        return plain
+    shown = digits(abs(number) * 100 ** signs.count("%"), places[0]) if places else ""
+    text = "".join([shown if part[3] in places else "".join(part[:3]) + part[4] for part in parts]).strip()
+    shows_sign = "".join(chain(*parts)) != "".join(chain(*format_parts(sections[0])[0]))  # a colour alone does not
+    return "-" + text if number < 0 and places and not shows_sign else text
+
+
+OFFICE_MATH = {"f": "mfrac", "sSup": "msup", "sSub": "msub", "sSubSup": "msubsup", "m": "mtable", "mr": "mtr"}
+OFFICE_MATH |= by_word({"mrow": "oMath r t e ins num den sup sub deg func fName"})
+MATH_ATTRIBUTES = word_set("linethickness notation open close separators")
+
+
+def office_math(xml: Element) -> Node:
+    """Word's formula as MathML. An empty element that is none of a formula's own is a bookmark or the like."""
+
+    def option(path: str, default: str) -> str:
+        return attribute(xml.find(f"{xml.tag}Pr/{path}"), default=default)
+
+    inner = (child for child in xml if child.tag in OFFICE_MATH or len(child))
+    parts: Items = [office_math(child) for child in inner if not child.tag.endswith("Pr") and child.tag != "del"]
+    if xml.tag == "rad":
+        return element("mroot", parts[::-1]) if xml.findall("deg/*") else element("msqrt", parts)
+    if xml.tag == "nary":
+        return element("mrow", [element("msubsup", [element("mo", [option("chr", "∫")]), *parts[:2]]), *parts[2:]])
+    if xml.tag == "acc":
+        return element("mover", [*parts, element("mo", [option("chr", "^")])])
+    if xml.tag == "d":
+        return element(
+            "mfenced", parts, open=option("begChr", "("), close=option("endChr", ")"), separators=option("sepChr", "|")
+        )
+    tag = "barless" if option("type", "") == "noBar" else OFFICE_MATH.get(xml.tag, xml.tag)
+    return element(tag, parts or [visible(xml.text or "")])
+
+
+def mathml(xml: Element) -> Node:
+    attributes = {name: value for name, value in xml.items() if name in MATH_ATTRIBUTES}
+    return element(xml.tag, list(map(mathml, xml)) or [visible(xml.text or "")], **attributes)
+
+
+def chart_points(series: Element, epoch: datetime, *parts: str) -> dict[int, str]:
+    """A series' labels or values by their place, since blank ones are left out. Levels of labels are joined."""
+    points: dict[int, str] = defaultdict(str)
+    for part in (part for part in series if part.tag in parts):
+        code = part.findtext(".//formatCode")
+        for point in part.iter("pt"):
+            text = point.findtext("v", "")
+            points[integer(point.get("idx"))] += (shown_number(text, code, epoch) if code else visible(text)) + " "
+    return points
+
+
+def nearest_below(xml: Element, tag: str) -> Iterator[Element]:
+    """The nearest elements of a kind, through whatever wraps them."""
+    for child in xml:
+        yield from [child] if child.tag == tag else nearest_below(child, tag)
+
+
+class OpenXmlReader(XmlReader):
+    """What Word, Excel and PowerPoint have in common: text, tables, charts, diagrams, pictures and formulas."""
+
+    DROPPED = word_set("del moveFrom pPr rPr tblPr tcPr trPr sectPr sdtPr bodyPr lstStyle spPr Fallback rt")
+    SIGNS = {
+        "tab": " ",
+        "ptab": " ",
+        "noBreakHyphen": "-",
+        "br": BREAK,
+        "cr": BREAK,
+        "OLEObject": "[object]",
+        "oleObj": "[object]",
+    }
+
+    def __init__(self, package: Package) -> None:
+        super().__init__(package)
+        self.relations = cache(package.relations)
+        self.properties = self.relations("").get("core-properties", "")
+        with damaged_by(KeyError):
+            self.main = self.relations("")["officeDocument"]
+        self.links = self.relations(self.main)  # of the part being read
+        self.description = ""  # of the last drawing
+
+    def part(self, kind: str) -> Element:
+        """The part that a relationship's id or type leads to."""
+        return self.tree(self.links.get(kind, ""))
+
+    def elsewhere(self, part: str, xml: Element | None = None) -> Items:
+        """Convert another part, or something in it. It has links of its own."""
+        links = self.links
+        self.links = self.relations(part)
+        items = self.inside(self.tree(part) if xml is None else xml)
+        self.links = links
+        return items
+
+    def on_t(self, xml: Element) -> Items:
+        return [clean_text(xml.text or "")]
+
+    def on_txBody(self, xml: Element) -> Items:
+        self.counts.clear()
+        return self.inside(xml)
+
+    def drawn_paragraph(self, xml: Element, label: str = "") -> Items:
+        """A paragraph of a shape. Its numbers start again after one that has none."""
+        depth = integer(value_at(xml, "pPr", "lvl"))
+        if not (children := self.inside(xml)):
+            return []
+        kind = value_at(xml, "pPr/buAutoNum", "type")
+        level = Level(
+            SLIDE_NUMBERS.get(kind[:7], "1"), f"%{depth + 1}.", integer(value_at(xml, "pPr/buAutoNum", "startAt"), 1)
+        )
+        number = next_label(self.counts[""], {depth: level}, depth)
+        if not kind:
+            del self.counts[""][depth]
+            number = "-" if has(xml, "pPr/buChar") else "" if has(xml, "pPr/buNone") else label
+        return paragraph(children, "p", number, depth)
+
+    def on_p(self, xml: Element) -> Items:
+        return self.drawn_paragraph(xml)
+
+    def on_r(self, xml: Element) -> Items:
+        """A run of a shape's text."""
+        items = in_font(value_at(xml, "rPr/sym", "typeface"), self.inside(xml), MOVED_SYMBOLS)
+        items = marked(items, [value_at(xml, "rPr", "strike"), script_at(integer(value_at(xml, "rPr", "baseline")), 0)])
+        link = self.links.get(value_at(xml, "rPr/hlinkClick", "id"), "")
+        return [element("a", items, href=link)] if ":" in link else items
+
+    def on_AlternateContent(self, xml: Element) -> Items:
+        """It holds the same thing several times, for programs of different ages."""
+        return next(filter(None, map(self.inside, xml)), [])
+
+    def on_oMath(self, xml: Element) -> Items:
+        return [element(VERBATIM, [f"${tex(office_math(xml))}$"])]
+
+    def on_docPr(self, xml: Element) -> Items:
+        """Word says each description twice."""
+        is_new = xml.get("descr", self.description) != self.description
+        self.description = xml.get("descr", "")
+        return [element("img", alt=self.description)] if is_new else []
+
+    on_cNvPr = on_docPr
+
+    def on_textpath(self, xml: Element) -> Items:
+        return paragraph([visible(xml.get("string", ""))])
+
+    def on_tbl(self, xml: Element) -> Items:
+        table = Node("table")
+        above: dict[int, Node] = {}
+        for row in nearest_below(xml, "tr"):
+            if has(row, "trPr/del"):
+                continue
+            column = min(integer(value_at(row, "trPr/gridBefore")), 100)
+            cells = [Node("th") for _ in range(column)]
+            for cell in nearest_below(row, "tc"):
+                width = integer(value_at(cell, "tcPr/gridSpan"), 1)
+                continues = cell.get("vMerge") or (
+                    has(cell, "tcPr/vMerge") and value_at(cell, "tcPr/vMerge") != "restart"
+                )
+                if continues and column in above:
+                    above[column].attributes()["rowspan"] = str(above[column].number("rowspan", 1) + 1)
+                else:
+                    above[column] = element("th", self.inside(cell), colspan=width)
+                    cells.append(above[column])
+                column += width
+            table.children.append(element("tr", cells))
+        return [table]
+
+    def on_chart(self, xml: Element) -> Items:
+        """Its titles, and a table for each set of series that have the same categories."""
+        chart = self.part(attribute(xml, "id"))
+        epoch = MAC_EPOCH if is_on(chart.find("date1904")) else EXCEL_EPOCH
+        items: Items = [element("div", self.inside(title)) for title in chart.findall(".//title//rich")]
+        tables = defaultdict(list)
+        for series in chart.iter("ser"):
+            tables[tuple(chart_points(series, epoch, "cat", "xVal").items())].append(series)
+        for categories, group in tables.items():
+            columns = [dict(categories), *(chart_points(series, epoch, "val", "yVal") for series in group)]
+            names = ["", *(visible(series.findtext("tx//v", "")) for series in group)]
+            places = sorted(set().union(*columns))
+            self.deadline.check_size(len(columns) * len(places))
+            items.append(Grid([names, *([column.get(place, "") for column in columns] for place in places)]))
+        return items
+
+    def on_relIds(self, xml: Element) -> Items:
+        """A SmartArt diagram."""
+        return [item for text in self.part(attribute(xml, "dm")).iter("p") for item in self.drawn_paragraph(text)]
+
+
+SLIDE_NUMBERS = {"alphaLc": "a", "alphaUc": "A", "romanLc": "i", "romanUc": "I"}
+WORD_NUMBERS = {
+    "bullet": "",
+    "lowerLetter": "a",
+    "upperLetter": "A",
+    "lowerRoman": "i",
+    "upperRoman": "I",
+    "decimalZero": "01",
+}
+# The signs of Wingdings and of Wingdings 2 that forms are ticked with, by the font's last character and the code.
+TICK_SYMBOLS = by_word({"[x]": "sFE sFD 252 253 254", "[ ]": "sA8 s6F 2A3", "✓": "sFC 250", "✗": "sFB 24F"})
+
+
+def script_at(height: int, level: int) -> str:
+    """What text is if it was moved up or down by more than `level`."""
+    return "super" if height > level else "sub" if height < -level else ""
+
+
+def word_marks(marks: Iterable[Element]) -> Iterator[str]:
+    """The names of a run's type, as Word and Excel say it."""
+    for mark in filter(is_on, marks):
+        if mark.tag == "position":  # in half points
+            yield script_at(integer(attribute(mark)), 4)
+        else:
+            yield attribute(mark) if mark.tag == "vertAlign" else mark.tag
+
+
+class WordReader(OpenXmlReader):
+    def read(self) -> Document:
+        self.styles = {attribute(style, "styleId"): style for style in self.part("styles")}
+        self.lists = {(xml.tag, attribute(xml, xml.tag + "Id")): xml for xml in self.part("numbering")}
+        self.levels = cache(self.read_levels)
+        self.styled = cache(self.read_style)
+        self.inherited: dict[str, Element] = {}  # what the style of the paragraph being read says of its runs
+        self.fields: list[str] = []  # the code of each open field; it ends in a newline once its result has begun
+        self.bodies = {
+            (note.tag, attribute(note, "id")): (self.links[kind], note)
+            for kind in ("footnotes", "endnotes")
+            for note in self.part(kind)
+        }
+        body = self.tree(self.main)
+        items = self.inside(body)
+        margins = [self.links.get(attribute(xml, "id"), "") for xml in body.findall(".//sectPr/*") if "Ref" in xml.tag]
+        texts = dict.fromkeys(plain_text(self.elsewhere(part)) for part in dict.fromkeys(margins))
+        items += [*self.footnotes, *(element("p", [text]) for text in texts if not text.isdigit())]
+        return self.package.document(items, self.properties)
+
+    def read_style(self, name: str, path: str) -> Element | None:
+        for _ in range(20):  # styles may be based on each other in a ring
+            style = self.styles.get(name) if name else None
+            if (found := child_at(style, path)) is not None:
+                return found
+            name = value_at(style, "basedOn")
+        return None
+
+    def read_levels(self, number: str) -> tuple[str, dict[int, Level], dict[str, int]]:
+        """The list that a numbering counts in, its levels, and the depth of each style that is tied to one."""
+        instance = self.lists.get(("num", number))
+        name = value_at(instance, "abstractNumId")
+        if instance is None or (abstract := self.lists.get(("abstractNum", name))) is None:
+            return "", {}, {}
+        if linked := attribute(self.styled(value_at(abstract, "numStyleLink"), "pPr/numPr/numId")):
+            return self.levels(linked)
+        levels, depths = {}, {}
+        for xml in [*abstract.iter("lvl"), *instance.iter("lvl")]:
+            depth = depths[value_at(xml, "pStyle") or "no style"] = integer(attribute(xml, "ilvl"))
+            style = WORD_NUMBERS.get(value_at(xml, "numFmt"), "1")
+            levels[depth] = Level(
+                style, value_at(xml, "lvlText"), integer(value_at(xml, "start"), 1), is_on(xml.find("isLgl"))
+            )
+        for override in instance.findall("lvlOverride[startOverride]"):  # applied when the numbering is first used
+            self.counts[name][integer(attribute(override, "ilvl"))] = integer(value_at(override, "startOverride")) - 1
+        return name, levels, depths
+
+    def on_txBody(self, xml: Element) -> Items:
+        return [element("div", self.inside(xml))]
+
+    on_txbxContent = on_txBody
+
+    def on_p(self, xml: Element) -> Items:
+        style = value_at(xml, "pPr/pStyle")
+
+        def option(path: str) -> str:
+            return value_at(xml, path) or attribute(self.styled(style, path))
+
+        marks = (self.styled(style, "rPr/" + name) for name in ("vanish", "strike", "dstrike"))
+        self.inherited = {mark.tag: mark for mark in marks if mark is not None}
+        children = self.inside(xml)
+        if value_at(xml, "pPr/framePr", "dropCap") not in ("", "none"):
+            return [element(RUN_ON, [plain_text(children)])]
+        if has(xml, "pPr/rPr/del") or has(xml, "pPr/rPr/moveFrom") or (not children and has(xml, "pPr/rPr/vanish")):
+            return [element(RUN_ON, paragraph(children, "span"))] if children else []  # the paragraph's end is gone
+        name = attribute(self.styled(style, "name"), default=style)
+        named = HEADING_STYLE.fullmatch(name)  # Word keeps these names in English in every language
+        rank = integer(named[1], 1) if named else integer(option("pPr/outlineLvl"), 9) + 1
+        tag = f"h{min(rank, 6)}" if rank < 10 else "pre" if CODE_STYLE.search(name) else "p"
+        counted_in, levels, depths = self.levels(option("pPr/numPr/numId"))
+        depth = integer(option("pPr/numPr/ilvl"), depths.get(style, 0))
+        return paragraph(children, tag, next_label(self.counts[counted_in], levels, depth) if levels else "", depth)
+
+    def on_r(self, xml: Element) -> Items:
+        marks = dict(self.inherited)
+        for settings in (self.styled(value_at(xml, "rPr/rStyle"), "rPr"), xml.find("rPr")):
+            if settings is not None:
+                marks |= {mark.tag: mark for mark in settings}
+        is_field_code = self.fields and not self.fields[-1].endswith("\n") and not has(xml, "fldChar")
+        items = self.inside(xml)  # even if hidden, since it may end a field
+        if not items or is_field_code or is_on(marks.get("vanish")):
+            return []
+        if marks and has(xml, "t"):
+            items = marked(in_font(attribute(marks.get("rFonts"), "ascii"), items), word_marks(marks.values()))
+        return linked_by("".join(self.fields[-1:]), items)
+
+    def on_fldChar(self, xml: Element) -> Items:
+        kind = attribute(xml, "fldCharType")
+        if kind == "begin":
+            self.fields.append("")
+        elif self.fields and kind == "separate":
+            self.fields[-1] += "\n"
+        elif self.fields and (code := self.fields.pop()).lstrip().startswith("EQ") and not code.endswith("\n"):
+            return [visible(f"[{code.strip()}]")]  # Word draws such a formula anew, and stores no result
+        if choices := xml.findall("ffData/ddList/listEntry"):
+            return list(map(attribute, choices[integer(value_at(xml, "ffData/ddList/result")) :][:1]))
+        if (box := child_at(xml, "ffData/checkBox")) is None:
+            return []
+        return ["[x] " if is_on(box.find("checked" if has(box, "checked") else "default")) else "[ ] "]
+
+    def on_instrText(self, xml: Element) -> Items:
+        if self.fields:
+            self.fields[-1] += xml.text or ""
+        return []
+
+    def on_fldSimple(self, xml: Element) -> Items:
+        return linked_by(attribute(xml, "instr"), self.inside(xml))
+
+    def on_hyperlink(self, xml: Element) -> Items:
+        target = f"{self.links.get(attribute(xml, 'id'), '')}#{attribute(xml, 'anchor')}"
+        return [element("a", self.inside(xml), href=target.rstrip("#"))]
+
+    def on_sym(self, xml: Element) -> Items:
+        font = attribute(xml, "font")
+        code = attribute(xml, "char")[-2:].upper()
+        with damaged_by(ValueError):
+            known = SYMBOLS.get(0xF000 + int(code, 16)) if font == "Symbol" else TICK_SYMBOLS.get(font[-1:] + code)
+        return [known or "[symbol]"]
+
+    def on_altChunk(self, xml: Element) -> Items:
+        """Another file, pasted in whole."""
+        part = self.links.get(attribute(xml, "id"), "")
+        if not part.endswith(("htm", "html", "txt")):
+            return paragraph(["[an embedded file, not read]"])
+        return [parse_html(decode(self.package.read(part), "html", self.notes), "", self.deadline).root]
+
+    def on_footnoteReference(self, xml: Element) -> Items:
+        body = self.bodies.pop((xml.tag.removesuffix("Reference"), attribute(xml, "id")), None)
+        return self.footnote(self.elsewhere(*body)) if body else []
+
+    on_endnoteReference = on_footnoteReference
+
+
+def linked_by(field: str, items: Items) -> Items:
+    link = LINK_FIELD.match(field)
+    return [element("a", items, href=link[1])] if link else items
+
+
+class SlidesReader(OpenXmlReader):
+    """Shapes come in the file's order, which is the order for screen readers. No other keeps columns together."""
+
+    bullet = ""  # in the shape being read, unless a paragraph says otherwise
+
+    def read(self) -> Document:
+        items: Items = []
+        parts = [self.links.get(attribute(row, "id"), "") for row in self.tree(self.main).findall("sldIdLst/sldId")]
+        for number, part in enumerate(parts, 1):
+            self.links = self.relations(part)
+            page = self.tree(part)
+            title = self.text_of(page, "title", "ctrTitle")
+            if page.get("show") in ("0", "false"):
+                title += " (hidden)"
+            items += slide(number, title, self.inside(page), self.text_of(self.part("notesSlide"), "body"))
+        return self.package.document(items, self.properties)
+
+    def text_of(self, page: Element, *roles: str) -> str:
+        return plain_text(item for shape in page.iter("sp") if self.role(shape) in roles for item in self.inside(shape))
+
+    @staticmethod
+    def role(shape: Element) -> str:
+        holder = child_at(shape, "nvSpPr/nvPr/ph")
+        return "" if holder is None else holder.get("type", "obj")
+
+    def on_sp(self, xml: Element) -> Items:
+        role = self.role(xml)
+        self.bullet = "-" if role == "obj" else ""
+        items = [] if role in ("title", "ctrTitle", "sldNum") else self.inside(xml)
+        self.bullet = ""
+        return [element("div", items)]
+
+    def on_p(self, xml: Element) -> Items:
+        return self.drawn_paragraph(xml, self.bullet)
+
+
+@lru_cache(20_000)
+def column_number(letters: str) -> int:
+    return sum((ord(letter) - 64) * 26**place for place, letter in enumerate(reversed(letters)))
+
+
+Rows = dict[int, dict[int, str]]  # the cells of a sheet that have text, by row and column
+
+
+def fill_down(rows: Rows, column: int, top: int, bottom: int) -> None:
+    """A cell that spans rows stands in each of them."""
+    for below in filter(None, map(rows.get, range(top + 1, min(bottom, top + 1000) + 1))):
+        below[column] = rows[top][column]
+
+
+def with_address(text: str, address: str) -> str:
+    return text if address.removeprefix("mailto:").rstrip("/") in text else f"{text} ({one_line(address, MAX_URL)})"
+
+
+def sheet(name: str, is_hidden: bool, cells: Rows, deadline: Deadline) -> Items:
+    """Lone cells at the top are a title, and the table starts below them. Only columns in use cost anything."""
+    rows = list(filter(None, cells.values()))
+    start = next((number for number, row in enumerate(rows[:10]) if len(row) > 1), 0)
+    columns = sorted(set().union(*rows[start:]))
+    deadline.check_size(len(columns) * len(rows), MAX_CELLS)
+    if (size := sum([sum(map(len, row.values())) for row in rows])) > MAX_FILE:  # one string may stand in many cells
+        raise too_large(MAX_FILE)
+    deadline.reserve(80 * len(columns) * len(rows) + 3 * size)
+    items: Items = [element("h2", [visible(name + " (hidden)" if is_hidden else name)])]
+    items += [element("p", row.values()) for row in rows[:start]]
+    if rows:
+        items.append(Grid([[row.get(column, "") for column in columns] for row in rows[start:]]))
+    return items
+
+
+class SheetsReader(OpenXmlReader):
+    def read(self) -> Document:
+        workbook = self.tree(self.main)
+        self.epoch = MAC_EPOCH if value_at(workbook, "workbookPr", "date1904") in ("1", "true") else EXCEL_EPOCH
+        # Programs that cannot calculate store 0 for each formula, and ask Excel to calculate on opening.
+        self.placeholder = "0" if value_at(workbook, "calcPr", "fullCalcOnLoad") in ("1", "true") else ""
+        styles = self.part("styles")
+        codes = BUILT_IN_FORMATS | {xml.get("numFmtId", ""): xml.get("formatCode", "") for xml in styles.iter("numFmt")}
+        struck = {str(place) for place, font in enumerate(styles.findall("fonts/*")) if is_on(font.find("strike"))}
+        self.styles = {
+            str(place): (codes.get(xml.get("numFmtId", "")), xml.get("fontId") in struck)
+            for place, xml in enumerate(styles.findall("cellXfs/*"))
+        }
+        self.strings = {str(place): self.string(xml) for place, xml in enumerate(self.part("sharedStrings"))}
+        items: Items = []
+        for entry in workbook.findall("sheets/sheet"):
+            if entry.get("state") == "veryHidden":
+                self.notes.append("A sheet that Excel's users cannot unhide was left out.")
+            elif part := self.relations(self.main).get(attribute(entry, "id")):  # a sheet of macros has none
+                self.links = self.relations(part)
+                items += sheet(entry.get("name", ""), entry.get("state") == "hidden", self.rows(part), self.deadline)
+                items += self.elsewhere(self.links.get("drawing", ""))  # its text boxes, pictures and charts
+        return self.package.document(items, self.properties)
+
+    def on_chart(self, xml: Element) -> Items:
+        """Its figures are in the cells."""
+        return [item for item in super().on_chart(xml) if not isinstance(item, Grid)]
+
+    @staticmethod
+    def string(xml: Element) -> str:
+        """Its plain or rich text, without the phonetic runs."""
+        if (text := xml.findtext("t")) is not None:
+            return clean_text(text)
+        runs = (
+            marked([clean_text(run.findtext("t", ""))], word_marks(run.findall("rPr/*"))) for run in xml.findall("r")
+        )
+        return plain_text(paragraph(list(chain(*runs))))
+
+    def rows(self, part: str) -> Rows:
+        rows: Rows = {}
+        number = count = 0
+        for xml in self.finished(part):
+            if xml.tag == "row":
+                number = integer(xml.get("r"), number + 1)
+                rows[number] = self.cells(xml)
+                self.deadline.check_size(count := count + len(rows[number]), MAX_CELLS)
+            elif xml.tag in ("mergeCell", "hyperlink") and (corner := CELL_RANGE.match(xml.get("ref", ""))):
+                column = column_number(corner[1])
+                top = int(corner[2])
+                if column in rows.get(top, ()):
+                    rows[top][column] = with_address(rows[top][column], self.links.get(attribute(xml, "id"), ""))
+                    fill_down(rows, column, top, integer(corner[3]) if xml.tag == "mergeCell" else 0)
+        return rows
+
+    def finished(self, part: str) -> Iterator[Element]:
+        """A sheet's rows and merges, each let go as soon as it has ended, since a sheet can be very long."""
+        root: Iterable[Element] = ()
+        for root in growing_xml(self.package.read(part), self.deadline):
+            for group in root:
+                yield from map(without_namespaces, group[:-1])
+                del group[:-1]
+        yield from (without_namespaces(last) for group in root for last in group)
+
+    def cells(self, row: Element) -> dict[int, str]:
+        cells = {}
+        column = 0
+        for cell in row:
+            column = column_number(cell.get("r", "").rstrip("0123456789")[:3]) or column + 1
+            code, is_struck = self.styles.get(cell.get("s", "0"), ("", False))
+            if len(cell) and (text := self.value(cell, code).strip()):
+                cells[column] = f"~~{text}~~" if is_struck else text
+        return cells
+
+    def value(self, cell: Element, code: str | None) -> str:
+        kind = cell.get("t", "n")
+        stored = cell.findtext("v", "")
+        if stored in ("", self.placeholder) and has(cell, "f") and (stored or kind != "str"):  # never calculated
+            return "=" + visible(cell.findtext("f") or "(the formula of the cell before)")
+        if kind == "s":
+            return self.strings.get(stored, "[missing]")
+        if kind == "n" and stored:
+            return shown_number(stored, code, self.epoch)
+        if kind == "b":
+            return "TRUE" if stored == "1" else "FALSE"
+        return clean_text(stored) + "".join(map(self.string, cell.findall("is")))
+
+
+class OpenDocumentReader(XmlReader):
+    """Text, spreadsheets and presentations share one vocabulary."""
+
+    DROPPED = word_set(
+        "tracked-changes annotation hidden-text note-citation number covered-table-cell forms notes binary-data "
+        "index-title-template page-number"
+    )
+    SIGNS = {"tab": " ", "line-break": BREAK, "object-ole": "[object]"}
+    HAS_BARE_TEXT = True
+
+    def read(self) -> Document:
+        if b"encryption-data" in self.package.read("META-INF/manifest.xml"):
+            raise locked()
+        content = self.tree("content.xml")
+        common = self.tree(self.package.names.get("styles.xml", ""))
+        self.styles = {
+            attribute(xml, "name"): xml
+            for xml in common.findall("*/*") + content.findall("*/*")
+            if xml.tag != "font-face"
+        }
+        self.outline = self.levels(common.findall("styles/outline-style/*"))
+        self.properties = cache(self.read_properties)
+        self.lists: list[tuple[str, dict[int, int]]] = []  # the style and the counts of each open list
+        self.slides = 0
+        items = [item for body in content.findall("body/*") for item in self.convert(body)] + self.footnotes
+        if has(content, "body/text"):
+            margins = [xml for xml in common.findall("master-styles/*/*") if xml.tag.startswith(("header", "footer"))]
+            items += [element("p", [text]) for text in dict.fromkeys(plain_text(self.inside(xml)) for xml in margins)]
+        return self.package.document(items, self.package.names.get("meta.xml", ""))
+
+    def read_properties(self, name: str) -> dict[str, str]:
+        """A style's properties, with those that it inherits, and under "name" all the names in its line."""
+        found = defaultdict(str, name="")
+        for _ in range(20):  # styles may be based on each other in a ring
+            if not name or (style := self.styles.get(name)) is None:
+                break
+            found |= {local_name(k): v for xml in style.iter() for k, v in xml.items()} | found
+            found["name"] += name.replace("_20_", " ") + "/"
+            name = attribute(style, "parent-style-name")
+        return found
+
+    @staticmethod
+    def levels(style: Iterable[Element]) -> dict[int, Level]:
+        levels = {}
+        for depth, xml in enumerate(style):
+            shown = range(depth + 2 - integer(attribute(xml, "display-levels"), 1), depth + 2)[-9:]
+            template = attribute(xml, "num-prefix") + ".".join(f"%{n}" for n in shown) + attribute(xml, "num-suffix")
+            levels[depth] = Level(attribute(xml, "num-format"), template, integer(attribute(xml, "start-value"), 1))
+        return levels
+
+    def on_span(self, xml: Element) -> Items:
+        """Text with a style, which may also be that of its paragraph or its cell."""
+        style = self.properties(attribute(xml, "style-name"))
+        if "none" in (style["display"], attribute(xml, "display")):
+            return []
+        names = [style["text-line-through-style"]]
+        if xml.tag == "span":
+            position = style["text-position"].partition(" ")[0]
+            names += [style["font-weight"], style["font-style"], position, script_at(integer(position), 20)]
+        return marked(in_font(style["font-name"].rstrip("0123456789"), self.inside(xml)), names)
+
+    on_section = on_span
+
+    def on_p(self, xml: Element) -> Items:
+        name = self.properties(attribute(xml, "style-name"))["name"]
+        tag = "pre" if CODE_STYLE.search(name) else "h1" if name.endswith("Title/Heading/") else "p"
+        return paragraph(self.on_span(xml), tag)
+
+    @staticmethod
+    def label(xml: Element, counts: dict[int, int], levels: Mapping[int, Level], depth: int) -> str:
+        if start := attribute(xml, "start-value"):
+            counts[depth] = integer(start) - 1
+        return next_label(counts, levels, depth)
+
+    def on_h(self, xml: Element) -> Items:
+        rank = max(1, integer(attribute(xml, "outline-level")))
+        is_counted = not self.lists and not attribute(xml, "is-list-header")
+        label = self.label(xml, self.counts[0], self.outline, rank - 1) if is_counted else ""
+        return paragraph(self.on_span(xml), f"h{min(rank, 6)}", label)
+
+    def on_list(self, xml: Element) -> Items:
+        """Its counts are kept under its id and its style, since a later list may continue it by either."""
+        style, counts = self.lists[-1] if self.lists else ("", {})
+        style = attribute(xml, "style-name") or style
+        if not self.lists:
+            continues = self.slides or attribute(xml, "continue-numbering") == "true"
+            counts = self.counts.get(attribute(xml, "continue-list") or (continues and "style " + style) or None, {})
+            self.counts[attribute(xml, "id")] = self.counts["style " + style] = counts
+        depth = len(self.lists)
+        levels = self.levels(self.styles.get(style, ()))
+        self.lists.append((style, counts))
+        items: Items = []
+        for entry in self.deadline.each(xml):
+            is_counted = entry.tag == "list-item" and len(entry) and entry[0].tag != "list"
+            label = self.label(entry, counts, levels, depth) if is_counted else ""
+            first, *rest = element("div", self.inside(entry)).elements() or [Node("p")]
+            items += [*paragraph(first.children, first.tag, label, depth), *rest] if label else [first, *rest]
+        self.lists.pop()
+        return items
+
+    def on_text_box(self, xml: Element) -> Items:
+        if self.slides:  # there, numbers run on through one box
+            self.counts.clear()
+        return [element("div", self.inside(xml))]
+
+    def on_s(self, xml: Element) -> Items:
+        return [" " * min(integer(attribute(xml, "c"), 1), 200)]
+
+    def on_a(self, xml: Element) -> Items:
+        return [element("a", self.inside(xml), href=attribute(xml, "href"))]
+
+    def on_note(self, xml: Element) -> Items:
+        return self.footnote(self.inside(xml))
+
+    def on_object(self, xml: Element) -> Items:
+        """A formula, or a chart with its table."""
+        inner = self.tree(self.package.names.get(attribute(xml, "href").strip("./").lower() + "/content.xml", ""))
+        if inner.tag == "math":
+            return [element(VERBATIM, [f"${tex(mathml(inner))}$"])]
+        parts = inner.findall(".//title/p") + inner.findall(".//table")
+        return [item for part in parts for item in self.convert(part)] or ["[object]"]
+
+    def on_desc(self, xml: Element) -> Items:
+        return [element("img", alt=xml.text or "")]
+
+    def on_table(self, xml: Element) -> Items:
+        return [element("table", [element("tr", self.inside(row)) for row in nearest_below(xml, "table-row")])]
+
+    def on_table_cell(self, xml: Element) -> Items:
+        spans = {"colspan": attribute(xml, "number-columns-spanned"), "rowspan": attribute(xml, "number-rows-spanned")}
+        return [element("th", self.inside(xml), **spans) for _ in range(min(repeats(xml, "columns"), 100))]
+
+    def on_spreadsheet(self, xml: Element) -> Items:
+        items: Items = []
+        for table in xml.findall("table"):
+            is_hidden = self.properties(attribute(table, "style-name"))["display"] == "false"
+            items += sheet(attribute(table, "name"), is_hidden, self.rows(table), self.deadline)
+            items += [element("div", self.inside(shapes)) for shapes in table.findall("shapes")]
+        return items
+
+    def rows(self, table: Element) -> Rows:
+        rows: Rows = {}
+        merges = []
+        top = 0
+        for row in nearest_below(table, "table-row"):
+            height = repeats(row, "rows")
+            cells: dict[int, str] = {}
+            column = 0
+            for cell in row:
+                width = min(repeats(cell, "columns"), 2**14 - column)
+                if len(cell) and (text := self.cell_text(cell)):
+                    cells |= dict.fromkeys(range(column, column + width), text)
+                    if span := integer(attribute(cell, "number-rows-spanned")):
+                        merges.append((column, top, top + span - 1))
+                column += width
+            if cells:  # an empty row may be repeated a million times
+                self.deadline.check_size((len(rows) + height) * len(cells), MAX_CELLS)
+                rows |= dict.fromkeys(range(top, top + height), cells)
+            top += height
+        for merge in self.deadline.each(merges):
+            fill_down(rows, *merge)
+        return rows
+
+    def cell_text(self, cell: Element) -> str:
+        text = attribute(cell, "date-value").replace("T", " ") or plain_text(paragraph(self.on_span(cell)))
+        return with_address(text.replace("\n\n", "\n"), attribute(cell.find(".//a"), "href"))
+
+    def on_page(self, xml: Element) -> Items:
+        self.slides += 1
+        titles = [shape for shape in xml if attribute(shape, "class") == "title"]
+        shapes: Items = [element("div", self.convert(shape)) for shape in xml if shape not in titles]
+        notes = plain_text(chain(*map(self.inside, xml.findall("notes/*"))))
+        return slide(self.slides, plain_text(chain(*map(self.inside, titles))), shapes, notes)
+
+
+def repeats(xml: Element, what: str) -> int:
+    return max(1, integer(attribute(xml, f"number-{what}-repeated")))
+
+
+# ======================================================================================================================
+# 15. PDF files
+# ======================================================================================================================
+# PDFium is native code that reads strangers' files, so it runs in a child process, which is given no secrets and is
+# killed when a call ends early. Everything down to `serve_pdfs` runs only there. It cuts a page's text into runs, such
+# as a line of prose or a table's cell, and writes them where they are seen, one column of prose after the other.
+
+PDF_SECONDS = 120  # for one file, since `extract` and indexing have no deadline of their own
+PDF_MEMORY = 1024 * MB  # the most that one child may take
+
+# Asking where every character stands is slow, so a stretch is cut finer only if it is not level, or is wider than its
+# characters explain. Each row has a pattern, whose group is what is measured, and the most ems that a character takes.
+PDF_CUTS = (
+    # A line, up to its next figure or the end of a broken word. One written from right to left keeps PDFium's order.
+    (pattern(r"([\u0590-\u08ff](?:.*\S)?|\S[^\s\xad]*(?: [^\s\d][^\s\xad]*)*)(?:\xad(?:[^\W\dA-Z]\S*)?)?\s*"), 0.53),
+    (pattern(r"(\S[^\s\xad]*)\S*\s*"), 1.2),  # a word
+    (pattern(r"([!-~]|[^!-~\s]+)\s*"), 0),  # a character, since PDFium makes one word of a column of digits
+)
+
+
+class PdfRun(SimpleNamespace):
+    """`text` on one line, with no wide gap in it.
+
+    `left`, `y` (downward) and `em` are in points, on the page turned until the text is level. `is_turned` says whether
+    that took any turning.
+    """
+
+
+def pdf_characters(page: Any) -> str:
+    """A page's text, with each character at PDFium's index for it, and a soft hyphen where a hyphen ends a line."""
+    from pypdfium2.raw import FPDFText_GetUnicode  # type: ignore[import-untyped]
+
+    text = page.get_text_range()
+    if len(text) != page.count_chars():  # the quick way has left some out
+        text = "".join(chr(FPDFText_GetUnicode(page.raw, at)) for at in range(page.count_chars()))
+    return re.sub(r"[\x02\ufffe](?<=\w.)", "\xad", text)
+
+
+def pdf_runs(page: Any) -> list[PdfRun]:
+    """The runs of one of PDFium's text pages, in the order in which they are drawn."""
+    from ctypes import c_double
+
+    from pypdfium2.raw import FS_MATRIX, FPDFText_GetCharOrigin, FPDFText_GetFontSize, FPDFText_GetMatrix
+
+    x, y, matrix = c_double(), c_double(), FS_MATRIX()
+    text = pdf_characters(page)
+    runs: list[PdfRun] = []
+    pen: complex = math.inf  # where the last character so far stands
+
+    def place(at: int) -> complex:
+        """Where a character starts. A place is a complex number, since those are easy to turn."""
+        FPDFText_GetCharOrigin(page.raw, at, x, y)
+        return complex(x.value, -y.value)
+
+    def add(span: Span, cuts: Any) -> None:
+        """Add the runs of a stretch of the text, by the first of the cuts that is fine enough."""
+        nonlocal pen
+        (cut, widest), *finer = cuts
+        for found in cut.finditer(text, *span):
+            start, end = found.span(1)
+            FPDFText_GetMatrix(page.raw, start, matrix)
+            heading = complex(matrix.a, matrix.b) * FPDFText_GetFontSize(page.raw, start) or 1
+            upright = heading / abs(heading)  # multiplying by this turns the page until the text is level
+            em = max(abs(heading), 5)  # a bitmap font does not state its true size
+            first = place(start) * upright
+            last = place(end - 1) * upright
+            reach = (last - first) / em
+            if finer and (abs(reach.imag) > 0.5 or reach.real > widest * (end - start - 1)):
+                add(found.span(), finer)
+                continue
+            gap = (first - pen) / em
+            if abs(gap) < 1.3 and abs(gap.imag) < 0.5:  # no more than the last character and a space
+                runs[-1].text += found[0]
+            else:
+                runs.append(PdfRun(text=found[0], left=first.real, y=first.imag, em=em, is_turned=upright.real < 0.9))
+            pen = last
+
+    add((0, len(text)), PDF_CUTS)
+    return runs
+
+
+def prose_heights(runs: list[PdfRun], top: float) -> set[float]:
+    """Where runs longer than most labels and cells stand, from `top` down, in bands of about a line."""
+    return {run.y // 12 for run in runs if run.y >= top and len(run.text) > 24}
+
+
+def column_lines(runs: list[PdfRun]) -> Iterator[str]:
+    """The rows from the top down, however they were drawn, with spaces that keep each run under those above it."""
+    if not runs:
+        return
+    margin = sorted(run.left for run in runs)[len(runs) // 20]  # a stray footer must not indent all the rest
+    em = sorted(run.em for run in runs)[len(runs) // 2]
+    rows = defaultdict(list)
+    top = math.inf
+    for run in sorted(runs, key=attrgetter("is_turned", "y")):  # a stamp or an axis's label comes last
+        if abs(run.y - top) > 0.7 * run.em:
+            top = run.y
+        rows[top].append((run.left, run.text))
+    for row in rows.values():
+        line = ""
+        for left, text in sorted(row):
+            indent = round(2.2 * (left - margin) / em)  # an em holds about so many characters
+            line = line.ljust(min(indent, 300)) + " ".join(text.split()) + "  "
+        yield line.rstrip()
+
+
+def pdf_lines(runs: list[PdfRun]) -> Iterator[str]:
+    """A page's lines. A new column starts where drawing goes back up to put prose beside prose."""
+    for at, run in enumerate(runs):
+        goes_up = run.y < runs[at - 1].y - run.em
+        if goes_up and len(prose_heights(runs[:at], run.y) & prose_heights(runs[at:], run.y)) > 1:
+            return chain(column_lines(runs[:at]), pdf_lines(runs[at:]))
+    return column_lines(runs)
+
+
+def mended_words(text: str) -> str:
+    """Put accents on their letters. Join a broken word, unless the file knows it only as two words."""
+    known = set(text.split())
+
+    def joined(found: Any) -> Any:
+        word = "".join(found.groups())
+        return found[0] if word not in known and known.issuperset(found.groups()) else word
+
+    text = re.sub("¨([AEIOUaeiou])", "\\1\u0308", text)  # TeX draws an accent by itself, before its letter
+    text = re.sub("´([AEIOUaeiou])", "\\1\u0301", text)
+    text = re.sub(r"\b(?<!-)(\w+)\xad([^\W\dA-Z]+)", joined, text)
+    return unicodedata.normalize("NFC", text.replace("\xad", "-"))
+
+
+def pdf_contents(body: bytes) -> Json:
+    """A file's title, its text with a form feed between pages, and its outline as each page's levels and titles."""
+    from pypdfium2 import PdfDocument  # type: ignore[import-untyped]
+
+    with PdfDocument(body) as document:
+        if document.init_forms():
+            for page in document:
+                page.flatten()  # the values of its fields are text when the page is next loaded
+        text = "\f".join("\n".join(pdf_lines(pdf_runs(page.get_textpage()))) for page in document)
+        outline = defaultdict(list)
+        for entry in document.get_toc(max_depth=6):
+            with suppress(Exception):  # an entry that leads nowhere costs only itself
+                outline[entry.get_dest().get_index() + 1].append((entry.level + 1, one_line(entry.get_title(), 200)))
+        title = ""
+        with suppress(ValueError):  # so does a title in a broken encoding
+            title = document.get_metadata_value("Title")
+    return {"title": title, "text": mended_words(text), "outline": outline}
+
+
+def answer_pdf(body: bytes) -> None:
+    """Write one line of JSON: a file's contents, or PDFium's code for its failure."""
+    try:
+        print(json.dumps(pdf_contents(body)))
+    except Exception as error:
+        print(json.dumps(getattr(error, "err_code", None)))
+
+
+def serve_pdfs() -> None:
+    """The child's whole life. Each file comes on stdin, after a line with its length."""
+    with suppress(Exception):  # not every system has this limit
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_AS, (PDF_MEMORY, PDF_MEMORY))
+    imported("pypdfium2")  # on Windows, loading a library can hang while another thread reads stdin
+    for length in sys.stdin.buffer:  # this thread stays free to see the parent go, even while PDFium hangs
+        spawn(answer_pdf, sys.stdin.buffer.read(int(length)))
+    os._exit(0)
+
+
+def start_pdf_child() -> Any:
+    """Run this file again, with our packages but none of our settings."""
+    from importlib.util import find_spec
+    from subprocess import DEVNULL, PIPE, Popen
+
+    if not find_spec("pypdfium2"):
+        imported("pypdfium2")  # this fails, and names the remedy
+    environment = present({name: os.getenv(name) for name in ("SYSTEMROOT", "LD_LIBRARY_PATH", "PYTHONHOME")})
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    with suppress(OSError):
+        command = [sys.executable, "-Bu", __file__, "--read-pdfs"]
+        return Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment)
+    raise WebSearchError("setup", "PDFs are read by a second Python process, which could not be started.")
+
+
+def ask_pdf_child(child: Any, body: bytes, _: Deadline) -> Any:
+    """The child's answer, or None if it died."""
+    with suppress(OSError):
+        child.stdin.write(b"%d\n%b" % (len(body), body))
+        child.stdin.flush()
+        return parse_json(child.stdout.readline(MAX_FILE))
+
+
+def stop_pdf_child(child: Any) -> None:
+    with suppress(OSError), child:  # leaving the block closes its pipes and waits for it
+        child.kill()
+
+
+class PdfWorker:
+    """Has PDFs read by child processes. Each file has a child to itself, so a slow one holds up no other."""
+
+    def __init__(self) -> None:
+        self.idle: list[Any] = []  # a list's pop and append need no lock
+
+    def take(self) -> Any:
+        """An idle child that is still alive, or else a new one."""
+        with suppress(IndexError):
+            while (child := self.idle.pop()).poll() is not None:
+                stop_pdf_child(child)
+            return child
+        return start_pdf_child()
+
+    def read(self, body: bytes, deadline: Deadline) -> Any:
+        """What `answer_pdf` says of a file. A child is kept only if it gave a clear answer, and in time."""
+        deadline.reserve(40 * MB, "PDF children")  # what one usually takes; this bounds their number
+        child = self.take()
+        answer = None
+        try:
+            answer = within(Deadline(PDF_SECONDS, deadline), partial(ask_pdf_child, child, body))
+        finally:
+            if answer and len(self.idle) < 2:
+                self.idle.append(child)
+            else:
+                stop_pdf_child(child)
+        return answer
+
+    def close(self) -> None:
+        """End the idle children. One that is at work ends with its call's deadline, or with this object."""
+        for child in self.idle:
+            stop_pdf_child(child)
+
+    __del__ = close  # a Client that is dropped unclosed must leave no process behind
+
+
+# ======================================================================================================================
+# 16. Readers: bytes to a page
+# ======================================================================================================================
+# A new file type is one row of READERS, at the end of this section. A Reader turns a download into a Document, which
+# sections 9 to 11 then write out, or straight into a Page if it is text already. The row is chosen by the first bytes,
+# then by the label, then by the suffix, since servers often mislabel.
+
+FORMATS = ("markdown", "text", "html")
+OBSTACLES = {
+    "challenge": CHALLENGED,
+    "login": "This is a login page; what lies behind it cannot be read without signing in.",
+    "javascript": "This page needs JavaScript, which this tool does not run. Try another source or the site's API.",
+}
+CHALLENGE = pattern(
+    r"(?i)cf[-_]chl|just a moment|attention required|checking your browser|are (?:you )?(?:a )?(?:human|robot)"
+    r"|captcha-delivery|px-captcha|_Incapsula_|awswaf|anubis_challenge|unusual traffic|not a robot"
+)
+EMPTY_APP = pattern(
+    r"""(?i)(?:\bid=["']?(?:_*(?:app|root|next|nuxt|gatsby)|main-app|swagger-ui)\b|<app-root)[^<>]{0,200}>"""
+    r"\s*(?:<\w[^<>]{0,200}>\s*){0,5}</"  # perhaps with a spinner in it
+)
+WAITING = pattern(r"(?i)(?:loading|please wait|wird geladen|lädt|(?:正在)?加载中?)?\W*")
+SIGN_IN = pattern(r"(?i)sign.?in|log.?[io]n|passwor|anmeld|登录|密码")
+FEW_WORDS = 120  # characters: a site's name and a slogan, but no answer
+SITE_NAME = 20  # characters; with more than this beside its request for scripts, a page has something to say
+ASKS_FOR_SCRIPTS = pattern(
+    r"(?i)(?:enable|require|without|turn on|aktivier|启用).{0,30}javascript|javascript.{0,30}(?:abled|aktiv)"
+)
+DATE_METAS = "article:published_time datepublished citation_publication_date dc.date.issued dc.date pubdate date"
+
+REFRESH = pattern(r"(?i)\s*(\d{1,9})[\d.]*\s*[;,]\s*(?:url\s*=\s*)?(.+)")
+PUBLICATION = pattern(r"(?i)pub(?:lish|date)")
+MENTIONS_REFRESH = pattern(r"equiv\W{1,9}refresh")
+
+
 class Reading(NamedTuple):
     """One download on its way to a page."""
 
     response: Response
     options: FetchOptions
     deadline: Deadline
+    pdfs: PdfWorker
     notes: list[str]  # what a reader has to say of it
 
     def text(self) -> str:
@@ -5288,64 +5581,91 @@ def read_text(reading: Reading, is_markdown: bool = False) -> Page:
 DATA_ADDRESS = pattern(r"(?<=\()data:[^)\s]+")
 
 
-def read_notebook(reading: Reading) -> Page:
-    def listing(lines: Iterable[str], language: str) -> str:
+def notebook_parts(cell: Json, language: str, deadline: Deadline) -> Iterator[str]:
+    def listing(lines: Iterable[str], label: str) -> str:
         text = "".join(lines).rstrip()
-        return text and f"{backticks(text, 3)}{language}\n{text}\n{backticks(text, 3)}"
+        return text and f"{backticks(text, 3)}{label}\n{text}\n{backticks(text, 3)}"
 
-    notebook = json.loads(reading.response.body)
+    yield (
+        listing(cell["source"], language)
+        if cell["cell_type"] == "code"
+        else DATA_ADDRESS.sub("", "".join(cell["source"]))
+    )
+    for output in cell.get("outputs", ()):
+        data = {kind: "".join(value) for kind, value in output.get("data", {}).items() if kind.startswith("text/")}
+        plain = output.get("text") or data.get("text/plain", "")
+        if not plain or data.get("text/plain", "").startswith("<"):  # it may be only the name of an object
+            shown = plain_text([parse_html(data.get("text/html", ""), "", deadline).root])
+            plain = data.get("text/markdown") or data.get("text/latex") or shown or plain
+        yield listing(f"{output['ename']}: {output['evalue']}" if "ename" in output else plain, "output")
+
+
+def read_notebook(reading: Reading) -> Page:
+    notebook = parse_json(reading.response.body)
+    if dig(notebook, "worksheets"):
+        raise WebSearchError("unreadable", "It is a notebook of format 3. Open it in Jupyter, and save it again.")
     language = dig(notebook, "metadata.language_info.name") or dig(notebook, "metadata.kernelspec.language") or ""
-    parts = []
-    for cell in reading.deadline.each(notebook["cells"]):
-        is_code = cell["cell_type"] == "code"
-        parts.append(listing(cell["source"], language) if is_code else DATA_ADDRESS.sub("", "".join(cell["source"])))
-        for output in cell.get("outputs", ()):
-            failure = f"{output['ename']}: {output['evalue']}" if "ename" in output else ""
-            data = {kind: "".join(value) for kind, value in output.get("data", {}).items() if kind.startswith("text/")}
-            plain = output.get("text") or data.get("text/plain", "")
-            if data and (not plain or plain.startswith("<")):  # only the name of an object
-                shown = parse_html(data.get("text/html", ""), "", reading.deadline)
-                plain = data.get("text/markdown") or plain_text([shown.root])
-            parts.append(listing(plain or failure, "output"))
-    return text_page("\n\n".join(filter(None, parts)), reading.response.url, reading.deadline)
+    with damaged_by(LookupError, TypeError, AttributeError):  # which JSON of another shape raises
+        parts = [
+            part for cell in notebook["cells"] for part in notebook_parts(cell, language, reading.deadline) if part
+        ]
+    return text_page("\n\n".join(parts), reading.response.url, reading.deadline)
 
 
-def mail_body(part: Any, url: str, deadline: Deadline) -> Iterator[Item]:
-    """The text of every part that is shown in line, and the name of every other."""
+def mail_header(message: Any, name: str, notes: list[str]) -> str:
+    """A header's words, decoded as bodies are. Addresses are not parsed, so none can be malformed."""
+    from email.errors import HeaderParseError
+    from email.header import decode_header
+
+    value = message.get(name, "")
+    with suppress(HeaderParseError):
+        pieces = decode_header(value[:5000] if isinstance(value, str) else value)
+        value = "".join(
+            text if isinstance(text, str) else decode(text, f"charset={label}", notes) for text, label in pieces
+        )
+    return one_line(str(value), 5000)
+
+
+def mail_parts(part: Any, reading: Reading) -> Items:
+    """A message's headers, the text of every part that is shown in line, and the name of every other."""
+    items: Items = []
+    for name in ("Subject", "From", "To", "Cc", "Date"):
+        if name in part:
+            items += paragraph([f"{name}: {mail_header(part, name, reading.notes)}"])
     if part.is_multipart():
-        inner = part.get_payload()
-        if part.get_content_subtype() == "alternative":
-            inner = [other for other in inner if other.get_content_subtype() != "plain"] or inner
-        for other in deadline.each(inner):
-            yield from mail_heading(other) if part.get_content_maintype() == "message" else ()
-            yield from mail_body(other, url, deadline)
-    elif part.get_content_maintype() != "text" or part.is_attachment():
-        yield from [element("p", [one_line(f"Attached, not read: {name}")]) for name in [part.get_filename()] if name]
-    else:
-        text = visible(decode(part.get_payload(decode=True), str(part["content-type"]), []).replace("\r", ""))
-        is_html = part.get_content_subtype() == "html"
-        yield parse_html(text, url, deadline).root if is_html else element("pre", [text])
-
-
-def mail_heading(message: Any) -> list[Item]:
-    names = ("Subject", "From", "To", "Cc", "Date")
-    return [element("p", [one_line(f"{name}: {message[name]}", 5000)]) for name in names if name in message]
+        inner = [
+            (other.get_content_type(), mail_parts(other, reading))
+            for other in reading.deadline.each(part.get_payload())
+        ]
+        if part.get_content_subtype() != "alternative":
+            return items + [item for _, shown in inner for item in shown]
+        texts = [shown for media, shown in inner if media != "text/calendar" and plain_text(shown)]
+        return items + (texts or [inner[-1][1]])[-1]  # the richest comes last
+    if part.get_content_maintype() not in ("text", "multipart") or part.get_content_disposition() == "attachment":
+        name = mail_header({"": part.get_filename(part.get_content_type())}, "", reading.notes)
+        return items + paragraph([f"Attached, not read: {name}"])
+    text = visible(decode(part.get_payload(decode=True), str(part["content-type"]), reading.notes).replace("\r", ""))
+    is_html = part.get_content_subtype() == "html"
+    return [
+        *items,
+        parse_html(text, reading.response.url, reading.deadline).root if is_html else element("pre", [text]),
+    ]
 
 
 def read_mail(reading: Reading) -> Document:
-    """A message, or a web page that was saved as one."""
-    raw = reading.response.body.removeprefix(codecs.BOM_UTF8)
-    message = imported("email").message_from_bytes(raw, policy=imported("email.policy").default)
-    page = message.get_body(("html",))
-    if "to" not in message and page is not None and "content-location" in page:
-        headers = {"content-type": str(page["content-type"])}
-        document = read_html(
-            reading._replace(response=Response(reading.response.url, 200, headers, page.get_payload(decode=True)))
-        )
-        document.found["base"].append(element("base", href=page["content-location"]))
-        return document
-    items = [*mail_heading(message), *mail_body(message, reading.response.url, reading.deadline)]
-    return Document(items, one_line(str(message["subject"] or "")), parse_day(str(message["date"])))
+    """A message, or a web page that was saved as one. There, further HTML parts are its frames."""
+    import email
+
+    with damaged_by(RecursionError):
+        message = email.message_from_bytes(reading.response.body.removeprefix(codecs.BOM_UTF8))
+        pages: list[Any] = [part for part in message.walk() if part.get_content_type() == "text/html"]
+    if "to" in message or not pages or "content-location" not in pages[0]:
+        subject = mail_header(message, "Subject", reading.notes)
+        return Document(mail_parts(message, reading), one_line(subject), parse_day(str(message["date"])))
+    html = "".join(decode(page.get_payload(decode=True), str(page["content-type"]), reading.notes) for page in pages)
+    document = web_document(html, reading.response.url, reading.options, reading.deadline)
+    document.found["base"].append(element("base", href=pages[0]["content-location"]))
+    return document
 
 
 def read_book(reading: Reading) -> Document:
@@ -5355,7 +5675,7 @@ def read_book(reading: Reading) -> Document:
     files = {row.get("id"): urljoin("/" + part, row.get("href"))[1:] for row in book.findall("manifest/item")}
     encrypted = package.read("META-INF/encryption.xml") if "meta-inf/encryption.xml" in package.names else b""
     chapters = []
-    for name in (files[row.get("idref")] for row in book.findall("spine/itemref")):
+    for name in (files.get(row.get("idref"), "") for row in book.findall("spine/itemref")):
         if name.encode() in encrypted:
             raise locked()
         reading.deadline.reserve(20 * len(data := package.read(name)))
@@ -5368,67 +5688,50 @@ def read_book(reading: Reading) -> Document:
 
 def read_office(reader: Callable[[Package], Any], reading: Reading) -> Any:
     with damaged_by(RecursionError):  # no program nests elements that deep
-        return reader(Package(reading.response.body, reading.deadline)).read()
+        office = reader(Package(reading.response.body, reading.deadline))
+        document = office.read()
+    reading.notes.extend(office.notes)
+    return document
 
 
 def read_old_office(reading: Reading) -> Page:
     is_locked = "EncryptedPackage".encode("utf-16-le") in reading.response.body
-    remedy = "It is in a binary Office format or RTF. Save it as .docx, .xlsx, .pptx or .eml."
+    remedy = "Old .doc, .xls, .ppt, .rtf and .msg files are not read. Save it as .docx, .xlsx, .pptx or .eml."
     raise locked() if is_locked else WebSearchError("unreadable", remedy)
 
 
-WORD_GAP = 170  # thousandths of the font's size; kerning stays below it
-
-
-def is_like_a_row(words: Sequence[str]) -> bool:
-    return len(words) > 1 and not words[-1].endswith((".", ",", ":", "-")) and sum(map(str.islower, words)) < 4
-
-
-def spell_word_gaps(operator: bytes, operands: list[Any], *_: object) -> None:
-    """TeX writes no spaces, only gaps. pypdf misses those in a font that has no space, and runs the words together."""
-    if operator == b"TJ" and operands and isinstance(operands[0], list):
-        operands[0][:] = [" " if isinstance(item, (int, float)) and item < -WORD_GAP else item for item in operands[0]]
-
-
-def pdf_text(page: Any) -> str:
-    """A page's text in reading order. Lines that may be a table's take their spacing from the page's layout."""
-    lines = str(page.extract_text(space_width=100, visitor_operand_before=spell_word_gaps)).split("\n")
-    rows = [is_like_a_row(line.split()) for line in lines]
-    with suppress(Exception):  # older releases of pypdf have no layout mode
-        if any(map(all, zip(rows, rows[1:]))):
-            laid_out = page.extract_text(extraction_mode="layout", layout_mode_scale_weight=1.0).split("\n")
-            spaced = {tuple(line.split()): line.rstrip() for line in laid_out if "   " in line.strip()}
-            lines = [spaced.get(tuple(line.split()), line) for line in lines]
-    return visible(well_formed("\n".join(lines))).strip("\n").rstrip()
-
-
-def pdf_outline(reader: Any, entries: Sequence[Any], level: int = 1) -> Iterator[tuple[int, int, str]]:
-    for entry in entries:
-        if isinstance(entry, list):
-            yield from pdf_outline(reader, entry, min(level + 1, 6))
-        elif entry.title:
-            yield reader.get_destination_page_number(entry), level, one_line(entry.title, 200)
+def read_mailbox(reading: Reading) -> Page:
+    raise WebSearchError("unreadable", "A mailbox (.mbox) is not read. Export its messages as .eml files.")
 
 
 def read_pdf(reading: Reading) -> Page:
-    imported("logging").getLogger("pypdf").setLevel("CRITICAL")  # its warnings would mix with the audit lines
-    with damaged_by(imported("pypdf").errors.PyPdfError):
-        reader = imported("pypdf").PdfReader(io.BytesIO(reading.response.body))
-    if reader.is_encrypted and not reader.decrypt(""):
+    answer = reading.pdfs.read(reading.response.body, reading.deadline)
+    if answer in (4, 5):  # FPDF_ERR_PASSWORD and FPDF_ERR_SECURITY
         raise locked()
-    texts = [reading.deadline.check() or pdf_text(page) for page in reader.pages]  # type: ignore[func-returns-value]
-    if not any(texts):
+    if answer == 3:  # FPDF_ERR_FORMAT
+        raise WebSearchError("unreadable", "It is damaged, and cannot be read. Get another copy.")
+    if not as_object(answer):
+        raise WebSearchError("internal", "The PDF reader crashed, ran out of memory or gave up. Try another copy.")
+    whole = visible(well_formed(answer["text"]))
+    if not whole.strip():
         raise WebSearchError("unreadable", "It is a scan, or has no text. Run it through OCR, such as ocrmypdf.")
-    parts = [f"[Page {number}]\n{text or '(no text; it may be a scan)'}\n\n" for number, text in enumerate(texts, 1)]
-    starts = list(accumulate(map(len, parts), initial=0))
+    content = ""
+    anchors = {}
     headings = []
-    with suppress(Exception):  # a damaged outline costs only itself
-        for number, level, title in reading.deadline.each(pdf_outline(reader, reader.outline)):
-            line = re.search(r"(?im)^.{0,12}" + r"\s*".join(map(re.escape, title.split())) + r"\s*$", parts[number])
-            headings.append(Heading(starts[number] + (line.start() if line else 0), level, title))
-    anchors = {f"page={number}": start for number, start in enumerate(starts[:-1], 1)}
-    title = one_line(str(reader.metadata and reader.metadata.title or ""))
-    return Page(reading.response.url, title, "".join(parts).rstrip(), headings=tuple(sorted(headings)), anchors=anchors)
+    for number, text in enumerate(whole.split("\f"), 1):
+        start = anchors[f"page={number}"] = len(content)
+        part = f"[Page {number}]\n{text or '(no text; it may be a scan)'}\n\n"
+        content += part
+        for level, title in reading.deadline.each(answer["outline"].get(str(number), ())):
+            line = re.search(r"(?im)^ *(?:\S.{0,11})?" + r"\s*".join(map(re.escape, title.split())) + "$", part)
+            headings.append(Heading(start + (line.start() if line else 0), level, title))
+    return Page(
+        reading.response.url,
+        one_line(answer["title"]),
+        content.rstrip(),
+        headings=tuple(sorted(headings)),
+        anchors=anchors,
+    )
 
 
 def image_size(media: str, data: bytes) -> tuple[int, int]:
@@ -5497,8 +5800,11 @@ READERS = {
     "application/epub+zip": Reader(read_book, "epub", "PKapplication/epub"),
     "application/x-ipynb+json": Reader(read_notebook, "ipynb", r'\{\s*"cells":\s*\[\s*\{\s*"cell_type"', memory=15),
     "message/rfc822": Reader(read_mail, "eml", memory=15),
-    "multipart/related": Reader(read_mail, "mht mhtml", memory=15),
+    "multipart/related": Reader(
+        read_mail, "mht mhtml", r"(?:[\w-]+: [^\n]*\n\s*){0,9}Content-Type: multipart/related", 15
+    ),
     "application/x-ole-storage": Reader(read_old_office, "", r"\xd0\xcf\x11\xe0|\{\\rtf|PK.*ms-excel\.sheet\.binary"),
+    "application/mbox": Reader(read_mailbox, "mbox", r"From \S+ +\w{3} \w{3} [ \d]\d \d\d:"),
     "image/png": Reader(partial(read_image, "image/png"), "", r"\x89PNG\r\n"),
     "image/jpeg": Reader(partial(read_image, "image/jpeg"), "", r"\xff\xd8\xff"),
     "image/gif": Reader(partial(read_image, "image/gif"), "", r"GIF8[79]a"),
@@ -5576,11 +5882,6 @@ def read_with(function: Callable[[bytes], str], reading: Reading) -> Any:
     return text_page(text, reading.response.url, reading.deadline)
 
 
-def own_reader(response: Response, config: Config) -> Reader | None:
-    function = config.readers.get(suffix_of(response.url)) or config.readers.get(label_of(response))
-    return Reader(partial(read_with, function)) if function else None
-
-
 def masked(page: Page, config: Config) -> Page:
     """A site may echo our header back. Each stretch between two offsets is masked apart, so that they stay true."""
     page = page._replace(url=config.mask(page.url), title=config.mask(page.title))
@@ -5592,29 +5893,6 @@ def masked(page: Page, config: Config) -> Page:
     headings = tuple(Heading(moved[start], level, config.mask(text)) for start, level, text in page.headings)
     anchors = {config.mask(name): moved[start] for name, start in page.anchors.items()}
     return page._replace(content="".join(pieces), headings=headings, anchors=anchors)
-
-
-def read_response(
-    response: Response, options: FetchOptions, config: Config, job: Deadline, media: str = ""
-) -> tuple[Page, Document]:
-    """The page, and the tree that it was written from, which is empty for text."""
-    media = media or media_type(response)
-    reader = own_reader(response, config) or READERS.get(media, READERS["text/plain"] if media != BINARY else None)
-    if not reader:
-        described = f"{untrusted(label_of(response) or 'no label', 60)}, {len(response.body):,} bytes"
-        raise WebSearchError("unreadable", f"This is not text, a document or an image that we read ({described}).")
-    job.reserve(reader.memory * len(response.body))
-    reading = Reading(response, options, job, [])
-    try:
-        with reporting_bugs():
-            made = reader.read(reading)
-            page = made if isinstance(made, Page) else write_page(made, response.url, options, job)
-    except WebSearchError as error:
-        raise error.saying(config.mask(error.message)) from None
-    if response.has_login:  # links may come from a file's own parts, or from a redirect
-        page = page._replace(url=without_keys(page.url), content=KEY_IN_LINK.sub(starred, page.content))
-    page = page._replace(media_type=media, notes=(*page.notes, *dict.fromkeys(reading.notes)))
-    return masked(page, config), made if isinstance(made, Document) else Document()
 
 
 def refresh_target(response: Response) -> str:
@@ -5649,30 +5927,63 @@ def checked_options(format: str, full_page: bool) -> FetchOptions:
 TEXT_SUFFIXES = word_set("txt csv tsv json yaml yml toml ini log xml rst py")  # unmarked bytes are else taken for HTML
 
 
-def read_given(content: str | bytes, url: str, options: FetchOptions, config: Config) -> Page:
-    """Read what a Python caller has: HTML as a str, or any file as bytes."""
-    if isinstance(content, str):
-        response = Response(url, 200, {"content-type": "text/html; charset=utf-8"}, content.encode("utf-8", "replace"))
-        media = "text/html"
-    elif isinstance(content, (bytes, bytearray)):
-        response = Response(url, 200, {}, bytes(content))
-        media = media_type(response)
-    else:
-        raise WebSearchError("invalid", f"html must be str or bytes, not {type(content).__name__}.")
-    if media == "text/plain" and suffix_of(url) not in TEXT_SUFFIXES and not own_reader(response, config):
-        media = "text/html"
-    if len(content) > (limit := MAX_DOWNLOAD if media == "text/html" else MAX_FILE):
-        raise too_large(limit)
-    return read_response(response, options, config, Deadline(), media)[0]
+class Converter:
+    """Turns downloads and files into pages, with a Config's own readers and without its secrets."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.pdfs = PdfWorker()
+
+    def own_reader(self, response: Response) -> Reader | None:
+        function = self.config.readers.get(suffix_of(response.url)) or self.config.readers.get(label_of(response))
+        return Reader(partial(read_with, function)) if function else None
+
+    def convert(
+        self, response: Response, options: FetchOptions, job: Deadline, media: str = ""
+    ) -> tuple[Page, Document]:
+        """The page, and the tree that it was written from, which is empty for text."""
+        media = media or media_type(response)
+        reader = self.own_reader(response) or READERS.get(media, READERS["text/plain"] if media != BINARY else None)
+        if not reader:
+            described = f"{untrusted(label_of(response) or 'no label', 60)}, {len(response.body):,} bytes"
+            raise WebSearchError("unreadable", f"This is not text, a document or an image that we read ({described}).")
+        job.reserve(reader.memory * len(response.body))
+        reading = Reading(response, options, job, self.pdfs, [])
+        try:
+            with reporting_bugs():
+                made = reader.read(reading)
+                page = made if isinstance(made, Page) else write_page(made, response.url, options, job)
+        except WebSearchError as error:
+            raise error.saying(self.config.mask(error.message)) from None
+        if response.has_login:  # links may come from a file's own parts, or from a redirect
+            page = page._replace(url=without_keys(page.url), content=KEY_IN_LINK.sub(starred, page.content))
+        page = page._replace(media_type=media).with_notes(*dict.fromkeys(reading.notes))
+        return masked(page, self.config), made if isinstance(made, Document) else Document()
+
+    def convert_given(self, content: str | bytes, url: str, options: FetchOptions) -> Page:
+        """Read what a Python caller has: HTML as a str, or any file as bytes."""
+        if not isinstance(content, (str, bytes, bytearray)):
+            raise WebSearchError("invalid", f"html must be str or bytes, not {type(content).__name__}.")
+        if isinstance(content, str):
+            response = Response(url, 200, {"content-type": "charset=utf-8"}, content.encode("utf-8", "replace"))
+        else:
+            response = Response(url, 200, {}, bytes(content))
+        media = "text/html" if isinstance(content, str) else media_type(response)
+        if media == "text/plain" and suffix_of(url) not in TEXT_SUFFIXES and not self.own_reader(response):
+            media = "text/html"
+        if len(content) > (limit := MAX_DOWNLOAD if media == "text/html" else MAX_FILE):
+            raise too_large(limit)
+        return self.convert(response, options, Deadline(), media)[0]
 
 
 # ======================================================================================================================
-# 15. The ranker: the passages of a page that answer a query
+# 17. The ranker: the passages of a page that answer a query
 # ======================================================================================================================
 # A page is cut into passages, and each passage is folded into a word line: its words in lower case, without accents,
 # between single spaces. A query becomes terms in the same spelling. Passages are scored by BM25 over the terms and over
-# runs of four letters in them, which finds other forms of a word in any language without a stemmer. The index,
-# detail=full and web_fetch's query all choose their passages here.
+# runs of four letters in them, which finds other forms of a word in any language without a stemmer. A query may come in
+# several wordings; each is scored alone, and the scores are fused. The index, detail=full and web_fetch's query all
+# choose their passages here.
 
 PASSAGE = 350  # characters; a short paragraph
 GRAM = 4  # letters
@@ -5680,7 +5991,12 @@ SHORTEST_EXCERPT = 120
 BONUS = 0.35  # the weight of each run of letters, of a whole word or phrase, and of a match in a heading
 MAX_TERMS = 60
 MAX_PHRASE = 8  # words
-RELEVANT = 0.35  # of the best passage's score; the rest is left out. A hit, which has one chance, goes to half that
+MAX_WORDINGS = 3  # besides the query
+RELEVANT = 0.35  # of the best passage's score; the rest is left out
+SHORTLIST = 150  # passages of a long page that are scored in full
+FINE = 40  # of those, how many are kept for each wording
+OWNER = 0.3  # the weight of a match in the headings above a passage
+FUSION = 2  # a score counts by this power of its share of the best, so that a near miss counts for little
 QUESTION_WORDS = word_set(
     "a about an and are as at be by can do does for from how i in is it me my of on or should that the this to was "
     "what when where which who why with you"
@@ -5700,9 +6016,10 @@ LITERAL = pattern(r'-(?<![\w-]-)-?[a-z][\w-]{0,40}|`[^\w\s`"]{1,4}`|[-+/<>=!?&|^
 SIGNS_IN_NAMES = {"plusplus ": pattern(r"\+\+(?<=\b[a-z]\+\+)"), "sharp ": pattern(r"#(?<=\b[a-z]#)(?![a-z])")}
 LINK_TARGET = pattern(r"\]\([^\s()]*\)")
 LINK = pattern(r"!?\[([^][]*)" + LINK_TARGET.pattern)
-QUERY_PART = pattern(r'(-?)["“„]([^"“”]+)["”“]|(\S+)')
-EXCLUDED_WORD = pattern(r"-[^\W\d_]{2,}")
-IDENTIFIER = pattern(r"\w[_.]\w|\(\)|[a-z][A-Z]")
+QUOTED = pattern(r'(?<!\S)(-?)["“„]([^"“”]+)["”“](?!\S)')
+EXCLUDED_WORDS = pattern(r"(?<=\w)(?: -[^\W\d_]{4,})+$")
+QUOTE_MARK = pattern('["“”„«»]')
+IDENTIFIER = pattern(r"\w[_.]\w|\(\)|[a-z][A-Z]|^--?\w")
 NAME_PART = pattern(r"\w+")
 
 
@@ -5737,39 +6054,43 @@ def names_of_anchor(anchor: str) -> list[str]:
     return ["".join(parts[start:]) for start in range(len(parts))]
 
 
-class Sought:
-    """A query, in the spelling of word lines. `occurs` tells whether the texts to be searched have a term."""
+class Wording:
+    """One way to put a query, in the spelling of word lines. `occurs` tells whether the texts have a term.
+
+    Quotes and dashes are often part of pasted text. So a phrase is required only if the query is nothing but phrases,
+    and -word excludes only at the end of a query that is no question, if the texts have no such option.
+    """
 
     def __init__(self, query: str, occurs: Callable[[str], bool]) -> None:
         self.query = query
-        self.typed: dict[str, str] = {}  # each term, in order, and the word of the query that gave it
-        self.required: list[str] = []
-        self.excluded: list[str] = []
-        for minus, phrase, chunk in QUERY_PART.findall(query):
-            if minus or (EXCLUDED_WORD.fullmatch(chunk) and not occurs(chunk.lower())):  # -name may be an option
-                self.excluded += filter(None, [" ".join(words_of(phrase or chunk))])
-                continue
-            self.required += filter(None, [" ".join(words_of(phrase))])
-            self.typed |= {term: word for word in (phrase or chunk).split() for term in terms_in(word)}
+        quoted = QUOTED.findall(query)
+        self.excluded = [phrase for minus, phrase in quoted if minus]
+        query = QUOTED.sub(lambda found: "" if found[1] else found[0], query).strip()
+        last = EXCLUDED_WORDS.search(query.lower())
+        if last and QUESTION_WORDS.isdisjoint(words_of(query)) and not any(map(occurs, last[0].split())):
+            self.excluded += last[0].split()
+            query = EXCLUDED_WORDS.sub("", query)
+        self.excluded = as_phrases(self.excluded)
+        self.required = [] if QUOTED.sub("", query).strip() else as_phrases(p for minus, p in quoted if not minus)
+        query = QUOTE_MARK.sub(" ", query)
+        self.typed = {term: word for word in query.split() for term in terms_in(word)}  # with the word that gave it
         units = list(self.typed)
         self.terms = ([unit for unit in units if unit not in QUESTION_WORDS] or units)[:MAX_TERMS]
         neighbours = [(a, b) for a, b in zip(units, units[1:]) if a in self.terms and b in self.terms]
         pairs = [f"{a} {b}" for a, b in neighbours if (a + b).isalnum()]
-        whole = [" ".join(words_of(query))] if 1 < len(units) <= 3 else []
+        whole = as_phrases([query]) if len(units) <= 3 else []
         self.phrases = [phrase for phrase in dict.fromkeys(self.required + pairs + whole) if phrase not in units]
-        telling = [self.typed[term] for term in self.terms]
-        names = [query, " ".join(dict.fromkeys(telling)), *filter(IDENTIFIER.search, telling)]
+        words = [self.typed[term] for term in self.terms]
+        names = [query, " ".join(dict.fromkeys(words)), *filter(IDENTIFIER.search, words)]
         self.names = list(dict.fromkeys(filter(None, map(name_of, names))))  # what it may be asking the meaning of
-
-    def besides(self, title: str, body: str) -> Sought:
-        """The query less the words in a page's title: they chose the page, and say nothing of where in it to look."""
-        rest: Sought = imported("copy").copy(self)
-        rest.terms = [term for term in self.terms if f" {term} " not in title and stem_of(term) in body] or self.terms
-        return rest
 
     def admits(self, line: str) -> bool:
         is_excluded = any(f" {phrase} " in line for phrase in self.excluded)
         return not is_excluded and all(f" {phrase} " in line for phrase in self.required)
+
+
+def as_phrases(texts: Iterable[str]) -> list[str]:
+    return [" ".join(words) for text in islice(texts, MAX_PHRASE) if (words := words_of(text))]
 
 
 def terms_in(word: str) -> Iterator[str]:
@@ -5788,13 +6109,13 @@ def stem_of(term: str) -> str:
     """The least that a word line must have for a term to count as there: a word may end differently."""
     if len(term) < GRAM or " " in term or not WORD.match(term) or term[-1].isdigit():
         return f" {term}" if len(term) == 3 and term.isalpha() else f" {term} "
-    return term[: max(GRAM, len(term) - 3)]
+    return term[: max(GRAM, len(term) - 3, min(len(term) - 1, GRAM + 1))]
 
 
-def needles(sought: Sought) -> dict[str, float]:
+def needles(terms: Iterable[str], phrases: Iterable[str]) -> dict[str, float]:
     """The strings to count in word lines, each with its weight."""
-    weights = defaultdict(float, {f" {phrase} ": BONUS for phrase in sought.phrases})
-    for term in sought.terms:
+    weights = defaultdict(float, {f" {phrase} ": BONUS for phrase in phrases})
+    for term in terms:
         words = [word for word in term.split() if len(word) > 2 and WORD.match(word) and not word.isdigit()]
         grams = [f" {word} "[start : start + GRAM] for word in words for start in range(len(word) + 3 - GRAM)][:20]
         weights[f" {term} "] += BONUS if grams and " " not in term else 1
@@ -5803,17 +6124,47 @@ def needles(sought: Sought) -> dict[str, float]:
     return weights
 
 
-def relevance(lines: Sequence[str], sought: Sought, deadline: Deadline) -> list[float]:
-    """BM25 for each word line."""
-    scores = [0.0] * len(lines)
-    for needle, weight in needles(sought).items():
-        deadline.check()
-        holders = [number for number, line in enumerate(lines) if needle in line]
-        weight *= math.log(1 + (len(lines) - len(holders) + 0.5) / (len(holders) + 0.5))
-        for number in holders:
-            count = lines[number].count(needle)
-            scores[number] += weight * count / (count + 0.3 + 0.4 * len(lines[number]) / PASSAGE)
-    return scores
+Scores = dict[int, float]  # by the number of a passage or a page
+
+
+class WordLines:
+    """Word lines to be scored. The lines that hold a needle are looked for once, for all wordings."""
+
+    def __init__(self, lines: Mapping[int, str], deadline: Deadline) -> None:
+        self.lines = lines
+        self.deadline = deadline
+        self.found: dict[str, list[tuple[int, str]]] = {}
+
+    def holders(self, needle: str) -> list[tuple[int, str]]:
+        if needle not in self.found:
+            self.deadline.check()
+            self.found[needle] = [entry for entry in self.lines.items() if needle in entry[1]]
+        return self.found[needle]
+
+    def relevance(self, weights: Mapping[str, float]) -> Scores:
+        """BM25 for each line that has a needle."""
+        scores: Scores = defaultdict(float)
+        for needle, weight in weights.items():
+            holders = self.holders(needle)
+            weight *= math.log(1 + (len(self.lines) - len(holders) + 0.5) / (len(holders) + 0.5))
+            for number, line in holders:
+                count = line.count(needle)
+                scores[number] += weight * count / (count + 0.3 + 0.4 * len(line) / PASSAGE)
+        return scores
+
+
+def best_first(scores: Mapping[T, float]) -> list[T]:
+    return sorted(scores, key=scores.__getitem__, reverse=True)
+
+
+def fused(rankings: Iterable[Scores]) -> Scores:
+    """One score from those of each wording. What one of them finds best comes high, and higher if others agree."""
+    totals: Scores = defaultdict(float)
+    for scores in rankings:
+        best = max(scores.values(), default=0) or 1
+        for number, score in scores.items():
+            totals[number] += (score / best) ** FUSION
+    return {number: total ** (1 / FUSION) for number, total in totals.items()}
 
 
 def fitting(text: str, start: int, budget: int) -> int:
@@ -5839,7 +6190,7 @@ def open_fence(text: str, start: int, end: int) -> re.Match[str] | None:
     return next((fence for fence, stop in listings(text, start, end) if stop > end), None)
 
 
-def closed(text: str) -> str:
+def with_fence_closed(text: str) -> str:
     fence = open_fence(text, 0, len(text))
     return f"{text.removesuffix(chr(10))}\n{fence[1]}{fence[2]}" if fence else text
 
@@ -5848,7 +6199,7 @@ def shortened(text: str, budget: int) -> str:
     end = boundary(text, 0, fitting(text, 0, budget))
     if end >= len(text):
         return text
-    kept = closed(text[:end].rstrip())
+    kept = with_fence_closed(text[:end].rstrip())
     return kept + ("\n…" if kept.endswith(("```", "~~~")) else " …")
 
 
@@ -5874,6 +6225,7 @@ def split_passages(page: Page, deadline: Deadline) -> list[Span]:
     return list(deadline.each(spans))
 
 
+TABLE_FILES = ("text/csv", "text/tab-separated-values")
 LIST_ENTRY = pattern(r"(?m)^ *(?:-|\d+\.) (.*)")
 
 
@@ -5905,7 +6257,8 @@ class Passage(NamedTuple):
 
 def headings_above(page: Page, start: int) -> list[Heading]:
     path: list[Heading] = []
-    for heading in reversed(page.headings[: bisect_right(page.headings, (start, TERM + 1))][-2000:]):
+    end = bisect_right(page.headings, (start, TERM + 1))
+    for heading in reversed(page.headings[max(0, end - 500) : end]):
         if not path or heading.level < path[0].level:
             path.insert(0, heading)
     return [heading for heading in path if heading.text]
@@ -5913,9 +6266,9 @@ def headings_above(page: Page, start: int) -> list[Heading]:
 
 def fence_at(page: Page, position: int) -> re.Match[str] | None:
     """Plain text has no fences, and a heading never stands inside one."""
-    above = page.headings[: bisect_right(page.headings, (position, TERM + 1))][-1:]
+    count = bisect_right(page.headings, (position, TERM + 1))
     is_plain = page.media_type in ("text/plain", "application/pdf", "application/json")
-    return None if is_plain else open_fence(page.content, above[0].start if above else 0, position)
+    return None if is_plain else open_fence(page.content, page.headings[count - 1].start if count else 0, position)
 
 
 def lead_in(page: Page, start: int) -> str:
@@ -5923,7 +6276,7 @@ def lead_in(page: Page, start: int) -> str:
     text = page.content
     if fence := fence_at(page, start):
         return f"{fence[1]}{fence[2]}{fence[3]}\n"
-    if page.media_type in ("text/csv", "text/tab-separated-values") and start:
+    if page.media_type in TABLE_FILES and start:
         return text[: text.find("\n", 0, 1000) + 1]
     rule = text.rfind("\n| --- |", 0, start + 8) if text.startswith("| ", text.rfind("\n", 0, start) + 1) else -1
     if rule > text.rfind("\n\n", 0, start):
@@ -5931,131 +6284,194 @@ def lead_in(page: Page, start: int) -> str:
     return ""
 
 
-def passage_at(page: Page, start: int, end: int) -> Passage:
+def passage_at(page: Page, start: int, end: int, body: str) -> Passage:
     text = page.content
     labels = [one_line(heading.text, 60) for heading in headings_above(page, start)[-3:]]
-    pdf_pages = [name for name, at in page.anchors.items() if at <= start and name.startswith("page=")]
-    labels += [one_line(name.replace("=", " "), 20) for name in pdf_pages[-1:]]
-    before = "… " * (start > 0 and text[start - 1] != "\n")
-    after = " …" * (end < len(text) and (text[end - 1] != "\n" or bool(fence_at(page, end))))
-    body = text[start:end].strip("\n").rstrip()
-    return Passage(start, end, " > ".join(labels), closed(lead_in(page, start) + before + body + after))
+    if page.media_type == "application/pdf":
+        labels.append(f"page {bisect_right(sorted(page.anchors.values()), start)}")
+    body = body.strip("\n").rstrip()
+    if start and text[start - 1] != "\n":
+        body = "… " + body
+    if end < len(text) and (text[end - 1] != "\n" or fence_at(page, end)):
+        body += " …"
+    return Passage(start, end, " > ".join(labels), with_fence_closed(lead_in(page, start) + body))
 
 
 class Ranking:
-    """The passages of one page that match a query, best first."""
+    """The passages of one page that match a query. Words in the word line `title` say nothing of where to look."""
 
-    def __init__(self, page: Page, sought: Sought, spans: Sequence[Span], lines: Sequence[str], deadline: Deadline):
+    def __init__(
+        self, page: Page, spans: Sequence[Span], lines: WordLines, wordings: Sequence[Wording], title: str = ""
+    ):
         self.page = page
-        self.sought = sought
         self.spans = spans
-        self.deadline = deadline
+        self.lines = lines
         self.starts = [start for start, _ in spans]
-        scores = relevance(lines, sought, deadline)
-        parts = [part for term in sought.terms for part in term.split() if len(part) > 2]
-        stems = list(map(stem_of, sought.terms + parts))
-        matching = (n for n in sorted(range(len(spans)), key=scores.__getitem__, reverse=True) if scores[n])
-        matching = (n for n in matching if any(map(lines[n].__contains__, stems)) and sought.admits(lines[n]))
-        self.totals = {}
-        for number in islice(matching, 200):
-            linked = link_share(page.content[slice(*spans[number])])
-            self.totals[number] = scores[number] * (1 - linked**2) + 1e-9
-        for number, bonus in self.label_bonuses(self.totals):
-            self.totals[number] += bonus
+        self.terms = [term for wording in wordings for term in wording.terms]
+        self.stems = [
+            stem_of(part) for term in self.terms for part in (term, *term.split()) if part == term or len(part) > 2
+        ]
+        rough = fused(lines.relevance(dict.fromkeys(map(stem_of, wording.terms), 1)) for wording in wordings)
+        step = 1 + len(spans) // SHORTLIST  # an even sample shows how common each needle is
+        numbers = {*best_first(rough)[:SHORTLIST], *range(0, len(spans), step)}
+        self.shortlist = WordLines({number: lines.lines[number] for number in numbers}, lines.deadline)
+        scores = fused(self.scores(wording, title) for wording in wordings)
+        admitted = [number for number in scores if self.admits(number, wordings[0])]
+        least = RELEVANT * max(map(scores.__getitem__, admitted), default=0)
+        self.best = best_first({number: scores[number] for number in admitted if scores[number] >= least})
+        # A passage with every word of the query matches, however many others do.
+        complete = ({number for number, _ in lines.holders(stem_of(term))} for term in wordings[0].terms)
+        self.complete = {number for number in set(rough).intersection(*complete) if self.admits(number, wordings[0])}
 
-    def best(self, share: float) -> list[int]:
-        least = share * max(self.totals.values(), default=0)
-        relevant = [number for number, total in self.totals.items() if total >= least]
-        return sorted(relevant, key=self.totals.__getitem__, reverse=True)
+    def admits(self, number: int, wording: Wording) -> bool:
+        line = self.lines.lines[number]
+        return any(stem in line for stem in self.stems) and wording.admits(line)
 
-    def label_bonuses(self, among: Mapping[int, float]) -> Iterator[tuple[int, float]]:
-        """A match in a heading or a term counts more, and an anchor of the very name that is sought counts most."""
-        best = max(among.values(), default=0)
-        placed = {bisect_right(self.starts, heading.start) - 1: heading.text for heading in self.page.headings}
-        numbers = [number for number in placed if number in among]
-        scores = relevance([word_line(placed[number]) for number in numbers], self.sought, self.deadline)
-        yield from zip(numbers, (BONUS * best * score / (max(scores) or 1) for score in scores))
-        words = NAME_PART.findall(self.sought.query)
-        bonuses: dict[int, int] = {}
-        for anchor, start in self.deadline.each(self.page.anchors.items()):
-            number = bisect_right(self.starts, start) - 1
-            if number in among and name_of(anchor).endswith(tuple(self.sought.names)):
-                is_exact = anchor.rpartition(".")[2] in words
-                is_named = any(name in self.sought.names for name in names_of_anchor(anchor))
-                bonuses[number] = max(bonuses.get(number, 0), is_exact + is_named)
-        yield from ((number, best * bonus) for number, bonus in bonuses.items())
+    def scores(self, wording: Wording, title: str) -> Scores:
+        """A match in the headings above a passage counts too, and an anchor of the very name that is sought most."""
+        terms = [term for term in wording.terms if f" {term} " not in title]
+        if not any(self.lines.holders(stem_of(term)) for term in terms):
+            terms = wording.terms
+        weights = needles(terms, wording.phrases)
+        found = self.shortlist.relevance(weights)
+        scores = {
+            number: found[number] * (1.001 - link_share(self.text(number)) ** 2) for number in best_first(found)[:FINE]
+        }
+        best = max(scores.values(), default=0)
+        owners = {number: word_line(self.owner(number)) for number in scores}
+        for number, share in fused([WordLines(owners, self.lines.deadline).relevance(weights)]).items():
+            scores[number] += OWNER * best * share
+        for number, bonus in self.named_by_anchor(wording).items():
+            scores[number] = scores.get(number, 0) + best * bonus
+        return scores
+
+    def owner(self, number: int) -> str:
+        """The heading or term that a passage stands under."""
+        count = bisect_right(self.page.headings, (self.spans[number][0] + 1,))
+        return self.page.headings[count - 1].text if count else ""
+
+    def named_by_anchor(self, wording: Wording) -> Scores:
+        """The passages whose anchor has a name that is sought: 1 for each, and 2 if its case is right too."""
+        words = NAME_PART.findall(wording.query)
+        endings = tuple(word.lower() for word in words)
+        bonuses: Scores = {}
+        for anchor, start in self.page.anchors.items():
+            if anchor.lower().endswith(endings) and any(name in wording.names for name in names_of_anchor(anchor)):
+                number = bisect_right(self.starts, start) - 1
+                bonuses[number] = max(bonuses.get(number, 1), 2 if anchor.rpartition(".")[2] in words else 1)
+        return bonuses
+
+    def text(self, number: int) -> str:
+        return self.page.content[slice(*self.spans[number])]
+
+    def rows(self, number: int) -> list[str]:
+        """Those rows of a table that match. A passage of any other kind is one row."""
+        text = self.text(number)
+        if self.page.media_type in TABLE_FILES or text.lstrip("\n").startswith("| ") and "| --- |" not in text:
+            rows = text.splitlines(keepends=True)
+            return [row for row in rows if any(map(word_line(row).__contains__, self.stems))] or [text]
+        return [text]
 
     def with_context(self, number: int) -> Iterator[int]:
         """A passage, what it leads in to or runs on into, and what leads in to it."""
 
         def runs_on(earlier: int) -> bool:
-            start, end = self.spans[earlier]
-            text = self.page.content[start:end]
+            text = self.text(earlier)
             leads_in = text.rstrip("*\n ").endswith((":", "："))
-            return leads_in or not text.endswith("\n") or bool(fence_at(self.page, end))
+            return leads_in or not text.endswith("\n") or bool(fence_at(self.page, self.spans[earlier][1]))
 
         yield number
-        yield from [number + 1] if number + 1 < len(self.spans) and runs_on(number) else []
-        yield from [number - 1] if number and runs_on(number - 1) else []
+        if number + 1 < len(self.spans) and runs_on(number):
+            yield number + 1
+        if number and runs_on(number - 1):
+            yield number - 1
 
-    def narrowed(self, start: int, end: int, budget: int) -> Span:
+    def narrowed(self, number: int, budget: int) -> Span:
         """The best part of a passage that is too long."""
         text = self.page.content
-        pieces = list(cut(text, start, end, max(20, budget // 3)))
-        scores = relevance([word_line(text[a:b]) for a, b in pieces], self.sought, self.deadline)
-        start, finish = pieces[scores.index(max(scores))]
-        start = next((a for a, _ in pieces if a <= start and reply_length(text[a:finish]) <= budget * 2 // 3), start)
+        pieces = dict(cut(text, *self.spans[number], max(20, budget // 3)))
+        lines = WordLines({start: word_line(text[start:end]) for start, end in pieces.items()}, self.lines.deadline)
+        best = [*best_first(lines.relevance(needles(self.terms, ()))), *pieces][0]
+        start = next(a for a in pieces if a == best or reply_length(text[a : pieces[best]]) <= budget * 2 // 3)
         return start, boundary(text, start, fitting(text, start, budget))
 
     def excerpts(
         self, ranked: Iterable[int], budget: int, overhead: int, shown: Callable[[str], str] = str
-    ) -> list[Passage]:
-        """As many of the best passages as fit, with neighbours joined, best first. Each costs `overhead` more."""
-        chosen: dict[int, Span] = {}
+    ) -> tuple[list[Passage], set[int]]:
+        """As many of the passages as fit, with neighbours joined, best first. Each costs `overhead` more."""
+        chosen: dict[int, tuple[int, int, str]] = {}
         for number in chain.from_iterable(map(self.with_context, ranked)):
             if number in chosen:
                 continue
-            start, end = self.spans[number]
-            budget -= 0 if number - 1 in chosen or number + 1 in chosen else overhead
-            size = reply_length(shown(self.page.content[start:end]))
-            if size <= budget:
-                chosen[number] = (start, end)
+            if number - 1 not in chosen and number + 1 not in chosen:
+                budget -= overhead + len(lead_in(self.page, self.starts[number]))
+            text = shown("".join(self.rows(number)))
+            if reply_length(text) <= budget:
+                chosen[number] = (*self.spans[number], text)
             elif budget > SHORTEST_EXCERPT or not chosen:
-                chosen[number] = self.narrowed(start, end, max(1, budget))
-            if (budget := budget - size) <= 0:
+                start, end = self.narrowed(number, max(1, budget))
+                chosen[number] = (start, end, shown(self.page.content[start:end]))
+            if (budget := budget - reply_length(text)) <= 0:
                 break
-        joined: list[list[int]] = []
-        for start, end in sorted(chosen.values()):
-            joined.append([joined.pop()[0] if joined and joined[-1][1] == start else start, end])
-        in_order = dict.fromkeys((a, b) for start, _ in chosen.values() for a, b in joined if a <= start < b)
-        found = (passage_at(self.page, start, end) for start, end in in_order)
-        return [passage._replace(text=shown(passage.text)) for passage in found]
+        joined: list[tuple[int, int, str]] = []
+        for start, end, text in sorted(chosen.values()):
+            if joined and joined[-1][1] == start:
+                start, _, earlier = joined.pop()
+                text = earlier + text
+            joined.append((start, end, text))
+        in_order = dict.fromkeys(
+            piece for start, _, _ in chosen.values() for piece in joined if piece[0] <= start < piece[1]
+        )
+        return [passage_at(self.page, *piece) for piece in in_order], set(chosen)
+
+    def count(self, numbers: Iterable[int]) -> int:
+        return sum(len(self.rows(number)) for number in self.lines.deadline.each(numbers))
 
 
-def best_passages(page: Page, query: str, budget: int, job: Deadline) -> list[Passage]:
+class Found(NamedTuple):
+    """The passages of a page that are shown for a query, in page order, and how many match."""
+
+    passages: list[Passage]
+    shown: int = 0  # passages, or rows of a table
+    matching: int = 0
+    skip: int = 0  # how many of the best to pass over, to get those that follow; 0 if none do
+
+
+def best_passages(page: Page, queries: Sequence[str], budget: int, job: Deadline, skip: int = 0) -> Found:
     job.reserve(4 * sys.getsizeof(page.content) + 500 * len(page.headings))
     spans = split_passages(page, job)
-    lines = word_lines(page, spans, job)
-    sought = Sought(query, lambda term: any(f" {term} " in line for line in lines))
-    ranking = Ranking(page, sought, spans, lines, job)
-    return sorted(ranking.excerpts(ranking.best(RELEVANT), budget, min(100 if page.headings else 40, budget // 4)))
+    lines = WordLines(dict(enumerate(word_lines(page, spans, job))), job)
+    wordings = [Wording(query, lambda term: bool(lines.holders(f" {term} "))) for query in queries]
+    ranking = Ranking(page, spans, lines, wordings)
+    ranked = ranking.best + sorted(ranking.complete.difference(ranking.best))
+    found, chosen = ranking.excerpts(ranked[skip:], budget, min(100 if page.headings else 40, budget // 4))
+    shown = list(takewhile(chosen.__contains__, ranked[skip:]))
+    return Found(
+        sorted(found),
+        ranking.count(shown),
+        ranking.count(ranked),
+        skip + len(shown) if ranked[skip + len(shown) :] else 0,
+    )
 
 
-def checked_query(query: object) -> str:
-    if not isinstance(query, str) or len(query) > MAX_QUERY:
-        raise WebSearchError("invalid", f"query must be text of at most {MAX_QUERY:,} characters. Shorten it.")
-    return well_formed(query)
+def checked_queries(query: object, also: Any = ()) -> list[str]:
+    """A query, and then its other wordings."""
+    others = list(also) if isinstance(also, (list, tuple)) else [also]
+    queries = [query, *filter(None, others)][: 1 + MAX_WORDINGS]
+    if not all(isinstance(text, str) and len(text) <= MAX_QUERY for text in queries):
+        raise WebSearchError("invalid", f"query, and each of also, must be text of at most {MAX_QUERY:,} characters.")
+    return [well_formed(str(text)) for text in queries]
 
 
-def passages(page: Page, query: str, max_length: int = 4000) -> list[Passage]:
+def passages(page: Page, query: str, max_length: int = 4000, *, also: Sequence[str] = ()) -> list[Passage]:
     """The passages of a page that best answer a query, in page order. Empty if no word of the query is there."""
     if not isinstance(page, Page) or not isinstance(max_length, int) or max_length < 1:
         raise WebSearchError("invalid", "passages takes a Page, the query as text, and a max_length from 1 up.")
-    return within(Deadline(), partial(best_passages, page, checked_query(query), max_length))
+    return within(Deadline(), partial(best_passages, page, checked_queries(query, also), max_length)).passages
 
 
 # ======================================================================================================================
-# 16. Providers
+# 18. Providers
 # ======================================================================================================================
 # A new search engine is one subclass of Provider, its key and endpoint in Config, and an entry in PROVIDERS, which ends
 # the next section. The subclass says in its attributes what it can do, and in `find` how to ask it and read its reply.
@@ -6065,7 +6481,7 @@ RECENCY_DAYS = {"any": 0, "day": 1, "week": 7, "month": 31, "year": 366}
 PHRASE = r'(?<!\S)(?P<phrase>"[^"]*")'
 SITE_OPERATOR = r"""(?<!\S)(?:OR\s+)?\(?(?P<sign>-?)(?i:site):["']?(?P<domain>[^\s"')]+)["']?\)?(?:\s+OR(?!\S))?"""
 OPERATOR_OR_PHRASE = pattern(f"{PHRASE}|{SITE_OPERATOR}")
-DOMAIN = pattern(r"(?i)(?:site:)?(?:https?://)?[*.]*([\w.-]+)(?::\d+)?(/[^\s?#]*)?")
+DOMAIN = pattern(r"(?i)(?:site:)?(?:https?://|file://)?[*.]*([\w.-]+|(?=/))(?::\d+)?(/[^\s?#]*)?")
 LANGUAGE_TAG = pattern(r"(?i)([a-z]{2,3})(?:[-_]([a-z]{4}))?(?:[-_]([a-z]{2}|\d{3}))?(?:[-_.]\w{1,8})*")
 SEARCH_TYPES = ("auto", "fast", "deep")
 LIVECRAWLS = ("fallback", "preferred")
@@ -6089,6 +6505,8 @@ class Query(NamedTuple):
     type: str = "auto"
     livecrawl: str = "fallback"
     is_last_resort: bool = True  # no other provider could answer, so a retry is worth its wait
+    also: tuple[str, ...] = ()  # other wordings of the text
+    is_limit_chosen: bool = True  # else weak hits need not fill it
     field: str = "summary"  # for DeepSeek: which of a hit's texts is wanted,
     extras: tuple[tuple[str, str], ...] = ()  # and further fields of the request
 
@@ -6100,7 +6518,7 @@ class Query(NamedTuple):
         wanted = " OR ".join(f"site:{domain}" for domain in self.include)
         return [*filter(None, [wanted]), *(f"-site:{domain}" for domain in self.exclude)]
 
-    def tongue(self) -> str:
+    def language_code(self) -> str:
         return self.language.partition("-")[0]
 
     def region(self) -> str:
@@ -6140,11 +6558,11 @@ def clean_language(tag: str) -> str:
         return ""
     if not (found := LANGUAGE_TAG.fullmatch(str(tag).strip())):
         raise WebSearchError("invalid", f"language must be a tag such as de or pt-BR, not {one_line(str(tag), 40)!r}.")
-    tongue, script, region = found.groups("")
-    return "-".join(filter(None, [tongue.lower(), script.title(), region.upper()]))
+    language_code, script, region = found.groups("")
+    return "-".join(filter(None, [language_code.lower(), script.title(), region.upper()]))
 
 
-def make_query(text: str, limit: int, include: Any = (), exclude: Any = ()) -> Query:
+def make_query(text: str, limit: int, include: Any = (), exclude: Any = (), also: Any = ()) -> Query:
     if not isinstance(limit, int) or limit < 1:
         raise WebSearchError("invalid", f"The number of results must be a whole number from 1 up, not {limit!r}.")
     domains = {"": list(read_list(include)), "-": list(read_list(exclude))}
@@ -6153,11 +6571,12 @@ def make_query(text: str, limit: int, include: Any = (), exclude: Any = ()) -> Q
         domains[found["sign"] or ""] += read_list(found["domain"])
         return found["phrase"] or ""
 
-    words = one_line(OPERATOR_OR_PHRASE.sub(take_operator, checked_query(text)), MAX_QUERY)
+    text, *others = checked_queries(text, also)
+    words = one_line(OPERATOR_OR_PHRASE.sub(take_operator, text), MAX_QUERY)
     wanted, unwanted = (tuple(dict.fromkeys(map(clean_domain, domains[sign]))) for sign in ("", "-"))
     if not words and not wanted:
         raise WebSearchError("invalid", "query is empty. Give the words to search for.")
-    return Query(words or " ".join(wanted), limit, wanted, unwanted)
+    return Query(words or " ".join(wanted), limit, wanted, unwanted, also=tuple(others))
 
 
 def fit_query(text: str, operators: Sequence[str], limit: int, max_words: int = MAX_QUERY) -> str:
@@ -6492,14 +6911,24 @@ class Parallel(HostedTool):
         """It has no filters, but it reads the objective as prose, so wishes go there."""
         wishes = present({"published after ": query.since(), "in the language ": query.language})
         objective = fit_query(query.text, [*query.operators(), *map("".join, wishes.items())], 5000)
-        arguments = {"objective": objective, "search_queries": [fit_query(query.text, (), 200)], "session_id": session}
+        wordings = [fit_query(text, (), 200) for text in (query.text, *query.also)]
+        arguments = {"objective": objective, "search_queries": wordings, "session_id": session}
         request = Request(self.endpoint, {"Mcp-Session-Id": session, **bearer(self.key)})
         return hits_at(self.use(request, "web_search", arguments, job)[0], "results", "excerpts", "publish_date")
 
 
 # Brave's own names for languages; any other is the tag's first part.
-BRAVE_LANGUAGES = {"ja": "jp", "no": "nb", "pt": "pt-pt", "pt-BR": "pt-br", "en-GB": "en-gb", "zh": "zh-hans"}
-BRAVE_LANGUAGES |= dict.fromkeys(("zh-TW", "zh-HK", "zh-Hant", "zh-Hant-TW", "zh-Hant-HK"), "zh-hant")
+BRAVE_LANGUAGES = by_word(
+    {
+        "jp": "ja",
+        "nb": "no",
+        "pt-pt": "pt",
+        "pt-br": "pt-BR",
+        "en-gb": "en-GB",
+        "zh-hans": "zh",
+        "zh-hant": "zh-TW zh-HK zh-Hant zh-Hant-TW zh-Hant-HK",
+    }
+)
 
 
 class Brave(Provider):
@@ -6509,12 +6938,25 @@ class Brave(Provider):
     RATE = (1, 1)  # until a reply states the plan's
 
     def find(self, query: Query, session: str, job: Deadline) -> Results:
+        """It refuses a country or a language that it lacks, so those are then left out, one after the other."""
+        try:
+            return self.ask(query, job)
+        except WebSearchError as error:
+            if error.status != 422 or not query.language:
+                raise
+        nearest = query.language_code() if query.region() else ""
+        hits = self.find(query._replace(language=nearest), session, job)
+        hits.notes[:] = hits.notes or [f"Brave lacks {query.language}, so {nearest or 'no language'} was asked for."]
+        return hits
+
+    def ask(self, query: Query, job: Deadline) -> Results:
         url = with_parameters(
             self.endpoint,
             q=fit_query(query.text, query.operators(), 400, 50),
             count=query.limit,
             freshness=query.since() and "p" + query.recency[0],
-            search_lang=BRAVE_LANGUAGES.get(query.language) or BRAVE_LANGUAGES.get(query.tongue(), query.tongue()),
+            search_lang=BRAVE_LANGUAGES.get(query.language)
+            or BRAVE_LANGUAGES.get(query.language_code(), query.language_code()),
             country=query.region(),
             text_decorations="false",
         )
@@ -6526,7 +6968,7 @@ class Brave(Provider):
         self.pacer.calls = int(limits[0] or 0) or self.pacer.calls
         is_month_spent = left[-1] == "0" and limits[-1] != "0"
         if response.status == 429:
-            response = with_retry_after(response, resets[-is_month_spent])
+            response = with_retry_after(response, resets[-1] if is_month_spent else resets[0])
         data = json_reply(response)
         if dig(data, "type") == "search" and "web" not in data:
             return Results()
@@ -6548,7 +6990,7 @@ class Tavily(Provider):
             "include_domains": query.include,
             "exclude_domains": query.exclude,
             "time_range": query.since() and query.recency,
-            "language": query.tongue(),
+            "language": query.language_code(),
             "filter_by_language": bool(query.language),
         }
         headers = bearer(self.key) or {"X-Tavily-Access-Mode": "keyless"}
@@ -6587,7 +7029,7 @@ class DeepSeek(Provider):
         return with_retries(lambda: json_reply(self.call(request, job)), job, lambda e: retry and is_transient(e))
 
     def find(self, query: Query, session: str, job: Deadline) -> Results:
-        wishes = present({"after:": query.since(), "lang:": query.tongue()})
+        wishes = present({"after:": query.since(), "lang:": query.language_code()})
         operators = [*query.operators(), *DEEPSEEK_OPERATOR.findall(query.text)]
         operators += [name + value for name, value in wishes.items() if name not in query.text]
         words = DEEPSEEK_OPERATOR.sub(" ", query.text)
@@ -6622,6 +7064,7 @@ class DeepSeek(Provider):
 
 # Outside quotes, !name would pick an engine, !!g an outside site, :fr a language and <3 a timeout.
 SEARXNG_SYNTAX = pattern(r'"[^"]*"|(?<!\S)[!:<?][^\s"]+')
+SCRIPT_REGIONS = {"zh-Hans": "CN", "zh-Hant": "TW"}
 SIGN_IN_PHRASE = pattern(r"(?<=\s)[!:<?]+(?=\S)")  # it looks at each word of a phrase too
 
 
@@ -6631,13 +7074,15 @@ class Searxng(Provider):
 
     def find(self, query: Query, session: str, job: Deadline) -> Results:
         parts = urlsplit(self.endpoint)
+        region = query.region() or SCRIPT_REGIONS.get(query.language)  # it takes no tags but xx and xx-YY
+        language = "-".join(filter(None, [query.language_code(), region]))
         words = SEARXNG_SYNTAX.sub(lambda found: SIGN_IN_PHRASE.sub("", '"' + found[0].strip('"') + '"'), query.text)
         url = with_parameters(
             urlunsplit(parts._replace(path=parts.path.rstrip("/").removesuffix("/search") + "/search")),
             q=" ".join([words, *query.operators()]),
             format="json",
             time_range=query.since() and query.recency,
-            language=query.language or ("language=" not in parts.query and "all"),
+            language=language or ("language=" not in parts.query and "all"),
         )
         response = self.call(Request(url, {"Accept": "application/json, text/html;q=0.5", "Accept-Language": "*"}), job)
         if response.status == 403:
@@ -6652,6 +7097,8 @@ class Searxng(Provider):
             if not hits and not hits.notes:
                 raise WebSearchError("provider", f"It has no results, and these engines did not answer: {engines}.")
             hits.notes.append(f"These engines did not answer: {engines}.")
+        if language != query.language:
+            hits.notes.append(f"SearXNG lacks {query.language}, so {language} was asked for.")
         if query.since() and not hits:
             hits.notes.append("SearXNG skips engines that cannot filter by date. Try again without recency.")
         return hits
@@ -6681,27 +7128,25 @@ HTML_ENTITY = pattern(r"&(?!amp;|lt;|gt;|quot;|apos;)(\w+;)")  # &nbsp; is unkno
 LOGIN_PART = pattern(r"//[^/]*@")
 
 
-def read_feed(response: Response) -> Results:
-    from xml.etree import ElementTree
-
-    text = HTML_ENTITY.sub(r"&amp;\1", decode(response.body, response.headers.get("content-type", ""), []).strip())
+def read_feed(response: Response, job: Deadline) -> Results:
     root = None
-    with suppress(ElementTree.ParseError, ValueError):
-        root = None if "<!ENTITY" in text else ElementTree.fromstring(text)  # entities can expand without bound
-    if root is None or local_name(root.tag) not in ("rss", "feed", "RDF"):
+    with suppress(WebSearchError):
+        root = parse_xml(HTML_ENTITY.sub(r"&amp;\1", response.body.decode("latin-1").strip()).encode("latin-1"), job)
+    if root is None or root.tag not in ("rss", "feed", "RDF"):
         raise broken("neither RSS, Atom nor JSON; it may be a login page")
 
     def field(item: Element, names: Sequence[str]) -> str:
         """RSS descriptions are HTML. In Atom a text is plain unless it says otherwise."""
-        nodes = [node for name in names for node in item.findall("{*}" + name)]
-        for node in (node for node in nodes if node.get("rel", "alternate") == "alternate"):
-            if text := node.get("href") or "".join(node.itertext()).strip():
-                is_html = node.get("type") == "html" or (local_name(item.tag) == "item" and names != ("link",))
+        for node in chain(*map(item.findall, names)):
+            text = node.get("href") or "".join(node.itertext()).strip()
+            if text and node.get("rel", "alternate") == "alternate":
+                is_html = node.get("type") == "html" or (item.tag == "item" and node.tag != "link")
                 return strip_markup(text, MARKUP_TAGS) if is_html else text
         return ""
 
-    items = root.findall(".//{*}item") + root.findall("{*}entry")
-    return Results(hit_of(field(item, names) for names in FEED_FIELDS) for item in items)
+    return Results(
+        hit_of(field(item, names) for names in FEED_FIELDS) for item in [*root.iter("item"), *root.findall("entry")]
+    )
 
 
 class OwnEngine(Provider):
@@ -6730,7 +7175,7 @@ class OwnEngine(Provider):
         accept = "application/rss+xml, application/atom+xml, application/json, */*;q=0.1"
         check_status(response := self.call(Request(url, {"Accept": accept}), job))
         is_feed = response.body.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"<")
-        hits = read_feed(response) if is_feed else self.read_json(json_reply(response))
+        hits = read_feed(response, job) if is_feed else self.read_json(json_reply(response))
         base = LOGIN_PART.sub("//", response.url.partition("?")[0])  # links must not inherit our login
         return Results(hit._replace(url=hit.url and join_url(base, hit.url)) for hit in hits)
 
@@ -6768,11 +7213,12 @@ class OwnFunction(Provider):
 
 
 # ======================================================================================================================
-# 17. The index file
+# 19. The index file
 # ======================================================================================================================
 # One SQLite file holds a copy of each page, its word lines, and an FTS5 table for each of FIELDS. A search takes
 # candidates from those tables, orders them by how densely the query's words stand in the opening, the whole text and
-# the best passage together, and lets the ranker choose each page's excerpt. Nothing here writes to a file in use.
+# the best passage together, folds copies, and lets the ranker choose each page's excerpt.
+# Nothing here writes to a file in use.
 
 APPLICATION_ID = 0x57534D49  # "WSMI": marks the file as ours
 INDEX_FORMAT = 2
@@ -6803,11 +7249,14 @@ DEFINED_NAME = pattern(r"(?m)^(?:\|| *-) [`*]+([\w.]+)")  # code that opens a ta
 AROUND_A_NAME = pattern(r"^(?:\w+ )?[A-Z]?[\d.]+\.\s|(?:\(| — ).*")  # a heading's number, arguments or subtitle
 JOINT_IN_NAME = pattern(r"(?<=[a-z])(?=[A-Z]|\d{4})")  # BudgetPlan2024
 OPENING = 250  # characters
-CANDIDATES = 50  # pages taken from each field
+LINKS = 0.3  # how much less a page counts if it is all links
+COMMON = 1500  # a needle that a page has more often does not help to find its best passage
+CANDIDATES = 100  # pages taken from each field
 FINALISTS = 25  # of those, how many have their density measured, if no more hits are wanted
 DENSITY = 600  # how much a word in a text outweighs its rate in the whole index
 SHORT_LINE = 60  # characters added to each text's length, so that one word alone is not infinitely dense
-EXCERPT_SIZES = (2800, 900, 400, 200, 150)  # for the first hits; the last size is for all the rest
+EXCERPT_SIZES = (2200, 1000, 600, 200, 150)  # for the first hits; the last size is for all the rest
+STRONG = 0.8  # of the first hit's score; after the third, a hit with less is left out unless a number was asked for
 DAMAGED = "It is damaged or is no index, and was left as it is. Copy it again, or build a new one under another name."
 DATABASE_REMEDIES = {
     "no such module": "This Python's SQLite lacks FTS5. Use another Python, such as your distribution's.",
@@ -6820,7 +7269,7 @@ DATABASE_REMEDIES = {
 
 
 @contextmanager
-def open_database(path: str, mode: str, address: str = "") -> Iterator[sqlite3.Connection]:
+def open_database(path: str, mode: str, address: str = "") -> Iterator[Database]:
     """Open a database, and turn whatever damage shows while it is open into a message with a remedy."""
     sqlite = imported("sqlite3")
     url_path = "/" * (path[1:2] == ":") + path.replace(os.sep, "/")  # a drive letter follows a slash
@@ -6844,7 +7293,7 @@ def decoding_rows() -> Iterator[None]:
         raise imported("sqlite3").DatabaseError(f"a row is garbled: {error}") from None
 
 
-def format_of(db: sqlite3.Connection, path: str) -> int:
+def format_of(db: Database, path: str) -> int:
     (owner,) = db.execute("PRAGMA application_id").fetchone()
     (version,) = db.execute("PRAGMA user_version").fetchone()
     if not os.path.getsize(path):
@@ -6896,18 +7345,18 @@ def checksum(page: Page) -> int:
     return zlib.crc32("".join(page[:3]).encode())
 
 
-def insert(db: sqlite3.Connection, table: str, *row: object) -> int:
+def insert(db: Database, table: str, *row: object) -> int:
     return db.execute(f"INSERT OR REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", row).lastrowid or 0
 
 
-def store_page(db: sqlite3.Connection, entry: Entry, source: str, pending: bool, copied: str = "") -> None:
+def store_page(db: Database, entry: Entry, source: str, pending: bool, copied: str = "") -> None:
     page = entry.page
     spans = split_passages(page, Deadline())
     words = words_for(entry, spans)
     delete_pages(db, "url = ? AND pending = ?", page.url, pending)
     state = (page.url, pending, source, entry.stamp, entry.digest(), copied or date.today().isoformat())
-    tongue = page.language.lower().replace("_", "-").partition("-")[0]
-    facts = (page.date, tongue, page.title, len(page.content), link_share(page.content))
+    language = page.language.lower().replace("_", "-").partition("-")[0]
+    facts = (page.date, language, page.title, len(page.content), link_share(page.content))
     number = insert(db, "pages", None, *state, *facts)
     ends = [end for _, end in spans]
     layout = json.dumps({"headings": page.headings, "anchors": page.anchors, "ends": ends, "checksum": checksum(page)})
@@ -6917,13 +7366,13 @@ def store_page(db: sqlite3.Connection, entry: Entry, source: str, pending: bool,
     tell_fts(db, number, None)
 
 
-def tell_fts(db: sqlite3.Connection, number: int, command: str | None) -> None:
+def tell_fts(db: Database, number: int, command: str | None) -> None:
     _, *texts = db.execute("SELECT * FROM words WHERE id = ?", [number]).fetchone()
     for field, text in zip(FIELDS, texts):
         db.execute(f"INSERT INTO {field} ({field}, rowid, line) VALUES (?, ?, ?)", [command, number, text])
 
 
-def delete_pages(db: sqlite3.Connection, condition: str, *values: object) -> int:
+def delete_pages(db: Database, condition: str, *values: object) -> int:
     numbers = db.execute(f"SELECT id FROM pages WHERE {condition}", values).fetchall()
     for (number,) in numbers:
         tell_fts(db, number, "delete")
@@ -6933,7 +7382,7 @@ def delete_pages(db: sqlite3.Connection, condition: str, *values: object) -> int
 
 
 @decoding_rows()
-def load_page(db: sqlite3.Connection, number: int) -> tuple[Page, list[Span]]:
+def load_page(db: Database, number: int) -> tuple[Page, list[Span]]:
     sql = "SELECT url, title, content, date, media_type, layout FROM pages JOIN copies USING (id) WHERE id = ?"
     *fields, media, layout = db.execute(sql, [number]).fetchone()
     parsed = json.loads(layout)
@@ -6945,13 +7394,14 @@ def load_page(db: sqlite3.Connection, number: int) -> tuple[Page, list[Span]]:
 
 
 @decoding_rows()
-def load_html(db: sqlite3.Connection, number: int) -> str:
+def load_html(db: Database, number: int) -> str:
     (packed,) = db.execute("SELECT html FROM copies WHERE id = ?", [number]).fetchone()
     return zlib.decompress(packed).decode() if packed else ""
 
 
-def upgrade(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
+def upgrade(old: Database, new: Database) -> None:
     """Fill an empty index from the copies in one of format 1. With no stamps, the next update reads all again."""
+    new.executescript(SCHEMA + "BEGIN;")
     for number, source, copied in old.execute("SELECT id, source, copied FROM pages").fetchall():
         page = load_page(old, number)[0]
         html = load_html(old, number)
@@ -6962,220 +7412,12 @@ def upgrade(old: sqlite3.Connection, new: sqlite3.Connection) -> None:
         store_page(new, Entry(page, html, dropped, path=path), source, False, copied)
         new.execute("INSERT OR IGNORE INTO sources VALUES (?, '{}', ?, NULL)", [source, copied])
     new.executemany("INSERT INTO aliases VALUES (?, ?)", old.execute("SELECT identity, page FROM aliases"))
+    new.commit()
 
 
 def any_of(terms: Iterable[str]) -> str:
     """Terms hold no quotes, so inside quotes they are never syntax. A final * stands for any ending."""
     return " OR ".join(f'"{term[:-1]}"*' if term[-1] == "*" and term[0].isalpha() else f'"{term}"' for term in terms)
-
-
-def share_found(rarity: Mapping[str, float], line: str) -> float:
-    return sum(weight for term, weight in rarity.items() if stem_of(term) in line) / (sum(rarity.values()) or 1)
-
-
-VERSION_NUMBER = pattern(r"\bv?\d+(?:\.\d+)*\b")
-
-
-class Match:
-    """A page that a search found."""
-
-    @decoding_rows()
-    def __init__(self, db: sqlite3.Connection, number: int, evidence: float, rarity: Mapping[str, float]) -> None:
-        self.db = db
-        self.number = number
-        self.evidence = evidence
-        sql = "SELECT opening, body, link_share FROM words JOIN pages USING (id) WHERE id = ?"
-        self.opening, self.body, self.link_share = db.execute(sql, [number]).fetchone()
-        *self.lines, self.other_line = self.body.split("\n")
-        self.coverage = partial(share_found, rarity)
-        self.covered = self.coverage(self.body)
-        self.best_line = ""  # known once the density is
-        self.copies: list[str] = []
-
-    def density(self, needles: Mapping[str, float]) -> float:
-        """How much likelier the query is here than anywhere, by the opening, the page and its best passage."""
-
-        def share(needle: str, text: str) -> float:
-            return DENSITY * needles[needle] * text.count(needle) / (len(text) + SHORT_LINE)
-
-        whole = 0.0
-        gains: dict[int, float] = defaultdict(float)
-        for needle in needles:
-            base = 1 + share(needle, self.opening) + share(needle, self.body)
-            whole += math.log(base)
-            for number in [n for n, line in enumerate(self.lines) if needle in line] if base > 1 else ():
-                gains[number] += math.log(1 + share(needle, self.lines[number]) / base)
-        self.best_line = self.lines[max(gains, key=gains.__getitem__)] if gains else ""
-        return whole + max(gains.values(), default=0)
-
-    @cached_property
-    def copy(self) -> tuple[Page, list[Span]]:
-        return load_page(self.db, self.number)
-
-    @cached_property
-    def names(self) -> set[str]:
-        page = self.copy[0]
-        titles = [file_name(page.url).partition(".")[0], page.title]
-        headlines = [heading.text for heading in page.headings if heading.level == 1]
-        titles += headlines if len(headlines) == 1 else []
-        return {name_of(VERSION_NUMBER.sub("", title)) or title for title in titles}
-
-    @cached_property
-    def words(self) -> set[str]:
-        return set("".join(self.lines).split())
-
-    def is_copy_of(self, other: Match) -> bool:
-        """Of the same name and nearly the same words, with no more of the query's, and the same answer."""
-        if self.lines == other.lines:
-            return True
-        if self.names.isdisjoint(other.names) or self.covered > other.covered:
-            return False
-        shared = self.words & other.words
-        is_alike = len(shared) >= 0.8 * (len(self.words) + len(other.words) - len(shared))
-        has_other_figures = any(map(str.isdigit, set((self.best_line + other.best_line).split()) - shared))
-        is_amended = 0 < len(set(self.best_line.split()) ^ set(other.best_line.split())) <= 2  # such as by a "not"
-        return is_alike and not has_other_figures and not is_amended
-
-    def hit(self, sought: Sought, size: int, job: Deadline) -> SearchResult:
-        page, spans = self.copy
-        (dropped,) = self.db.execute("SELECT dropped FROM copies WHERE id = ?", [self.number]).fetchone()
-        in_content = self.coverage("".join(self.lines) + self.opening)
-        read_on: Json = {"url": page.url}
-        found = []
-        if self.coverage(self.other_line) > in_content:
-            found = best_passages(Page(page.url, "", dropped), sought.query, min(size, 2 * PASSAGE), job)
-        if found:
-            read_on |= {"full_page": True, "query": sought.query}
-        else:
-            ranking = Ranking(page, sought.besides(word_line(page.title), self.body), spans, self.lines, job)
-
-            def in_turn() -> Iterator[int]:
-                """With room left, the words of the title count after all. With no match, it was found by its name."""
-                yield from ranking.best(RELEVANT / 2)
-                is_whole = ranking.sought.terms == sought.terms
-                whole = ranking if is_whole else Ranking(page, sought, spans, self.lines, job)
-                yield from whole.best(2 * RELEVANT) or range(len(spans))[:5]
-
-            found = ranking.excerpts(in_turn(), size, 10, partial(LINK.sub, r"\1"))
-            read_on["start_index"] = found[0].start
-        text = found[0].text
-        for passage in found[1:]:  # a piece of a definition needs its term
-            above = [heading for heading in headings_above(page, passage.start)[-1:] if heading.start < passage.start]
-            text += f"\n… {one_line(above[0].text, 60) if above else ''}\n{passage.text}"
-        hit = SearchResult(page.title, page.url, text, page.date)
-        return hit._replace(section=found[0].section, read_on=read_on, copies=tuple(self.copies))
-
-
-def without_copies(matches: Iterable[Match], limit: int) -> list[Match]:
-    kept: list[Match] = []
-    for match in matches:
-        place = next((place for place, earlier in enumerate(kept) if match.is_copy_of(earlier)), None)
-        if place is None and len(kept) == limit:
-            break
-        if place is None:
-            kept.append(match)
-        elif match.copy[0].headings and not kept[place].copy[0].headings:  # a page is better than its source
-            match.copies = [kept[place].copy[0].url, *kept[place].copies]
-            kept[place] = match
-        else:
-            kept[place].copies.append(match.copy[0].url)
-    return kept
-
-
-class IndexSearch:
-    """One search in the open files of an index."""
-
-    def __init__(self, dbs: Sequence[sqlite3.Connection], query: Query, policy: Policy, job: Deadline) -> None:
-        self.dbs = dbs
-        self.query = query
-        self.policy = policy
-        self.job = job
-        self.total = sum(db.execute("SELECT count(*) FROM pages").fetchone()[0] for db in dbs)
-        self.count = cache(self.count_pages)
-        self.sought = Sought(query.text, lambda term: self.count(term) > 0)
-        self.forms = {term: self.forms_of(term) for term in self.sought.terms}
-        counts = {term: max(map(self.count, forms), default=0) for term, forms in self.forms.items()}
-        self.rarity = {term: math.log(1 + self.total / (1 + count)) for term, count in counts.items()}
-        self.needles = {" " + stem_of(term).lstrip(): self.total / count for term, count in counts.items() if count}
-
-    def count_pages(self, term: str) -> int:
-        sql = "SELECT count(*) FROM body WHERE body MATCH ?"
-        return sum(db.execute(sql, [any_of([term])]).fetchone()[0] for db in self.dbs)
-
-    def forms_of(self, term: str) -> list[str]:
-        """How a term occurs: as it is, with another ending where SQLite's English stemmer cannot tell, or in parts."""
-        forms = [term]
-        if not (term.isascii() and self.count(term)):
-            forms += [stem_of(term) + "*"] if " " not in stem_of(term) and len(term) > GRAM else []
-        if not self.count(term) and " " in term:
-            forms += [word for word in term.split() if len(word) > 1]
-        return list(filter(self.count, forms))
-
-    def admits(self, url: str, day: str, language: str) -> bool:
-        query = self.query
-        is_other_language = bool(language and query.language) and language != query.tongue()
-        return self.policy.admits(url) and query.admits(url) and not query.is_too_old(day) and not is_other_language
-
-    def restriction(self, db: sqlite3.Connection, filtered: bool) -> str:
-        """SQL that keeps the pages which have the phrases, lack the excluded words, and pass the filters."""
-        sought = self.sought
-        tests = [(" IN ", phrase) for phrase in sought.required] + [(" NOT IN ", phrase) for phrase in sought.excluded]
-        sql = "".join(
-            f""" AND +rowid{test}(SELECT rowid FROM body WHERE body MATCH '"{words}"')""" for test, words in tests
-        )
-        db.create_function("admits", 3, self.admits)
-        return sql + " AND (SELECT admits(url, date, language) FROM pages WHERE id = field.rowid)" * filtered
-
-    def candidates(self, db: sqlite3.Connection, filtered: bool) -> list[tuple[int, float]]:
-        """Pages, each with the weighted sum of what the fields say of it, best first."""
-        forms = sorted({form for forms in self.forms.values() for form in forms}, key=self.count)
-        telling = forms[:1] + [form for form in forms[1:] if self.count(form) < max(2000, self.total / 5)]
-        only = self.restriction(db, filtered)
-        evidence: dict[int, float] = defaultdict(float)
-        for field, weight in FIELDS.items():
-            terms = self.sought.names if field in NAME_FIELDS else telling + self.sought.phrases
-            sql = f"SELECT rowid, -bm25({field}) FROM {field} AS field WHERE {field} MATCH ? {only}"
-            rows = db.execute(sql + " ORDER BY 2 DESC LIMIT ?", [any_of(terms), CANDIDATES]).fetchall() if terms else []
-            for number, score in rows:  # the fewer pages define a name, the more it says of them
-                rarity = math.log(1 + self.total / len(rows), 1 + self.total) * (len(rows) < CANDIDATES)
-                evidence[number] += weight * (rarity if field in NAME_FIELDS else score / rows[0][1])
-        return sorted(evidence.items(), key=itemgetter(1), reverse=True)
-
-    def results(self) -> Results:
-        query = self.query
-        filtered = bool(query.wishes() & CANNOT.keys() or self.policy.only.rules or self.policy.blocked.rules)
-        finalists = []
-        for db in self.dbs:
-            best_so_far = dict(self.candidates(db, filtered)[: max(FINALISTS, 2 * query.limit)])
-            numbers = ",".join(map(str, best_so_far))
-            (size,) = db.execute(f"SELECT total(size) FROM pages WHERE id IN ({numbers})").fetchone()
-            self.job.reserve(6 * int(size))
-            finalists += [Match(db, number, evidence, self.rarity) for number, evidence in best_so_far.items()]
-        densities = {match: match.density(self.needles) for match in finalists}
-        best = max(densities.values(), default=0) or 1
-
-        def score(match: Match) -> float:
-            return float((densities[match] / best + match.evidence) * (1 - 0.3 * match.link_share))  # links just name
-
-        matches = without_copies(sorted(densities, key=score, reverse=True), query.limit)
-        sizes = chain(EXCERPT_SIZES, repeat(EXCERPT_SIZES[-1]))
-        results = Results(match.hit(self.sought, size, self.job) for match, size in zip(matches, sizes))
-        results.filtered_out = filtered and not results and any(self.candidates(db, False) for db in self.dbs)
-        results.notes += self.remarks(results)
-        results.lasting = False  # so that an update shows at once
-        return results
-
-    def remarks(self, results: Results) -> Iterator[str]:
-        sought = self.sought
-        found = {sought.typed[term] for term, forms in self.forms.items() if forms}
-        if absent := dict.fromkeys(sought.typed[term] for term in self.forms if sought.typed[term] not in found):
-            yield f"These words occur nowhere in the index: {one_line(', '.join(absent))}"
-        if results and share_found(self.rarity, word_line(" ".join([*results[0][:3], results[0].section]))) < 0.5:
-            yield "Weak match: even the first hit lacks much of what the query asks for. Try other words."
-        if sought.excluded:
-            yield f"Pages with these words were left out: {one_line(', '.join(sought.excluded))}"
-        if sought.required and not results and not results.filtered_out:
-            yield "Only pages with the exact phrase in quotes were sought. Try without the quotes."
 
 
 def stamp_of(status: os.stat_result) -> str:
@@ -7190,7 +7432,8 @@ class IndexFile:
         self.path = path
         self.lock = threading.Lock()
         self.in_memory = ExitStack()  # keeps the upgraded copy of an older file alive
-        self.upgraded: tuple[str, threading.Event, list[WebSearchError]] | None = None
+        self.upgraded = ""  # that copy's address
+        self.vocabulary = ("", "")  # a version of the file, and its words as FTS5 has stemmed them
 
     def version(self) -> str:
         """What changes with each update, or '' if the file is not there."""
@@ -7199,12 +7442,12 @@ class IndexFile:
         return ""
 
     @contextmanager
-    def reading(self, job: Deadline) -> Iterator[sqlite3.Connection]:
+    def reading(self, job: Deadline) -> Iterator[Database]:
         if not self.version():
             remedy = "Copy it there or build it, and let this user enter its folder."
             raise WebSearchError("setup", f"The index {self.path} is not there yet, or cannot be seen. {remedy}")
         with open_database(self.path, "ro") as db:
-            address = self.upgraded_copy(job) if format_of(db, self.path) < INDEX_FORMAT else ""
+            address = self.upgraded_copy() if format_of(db, self.path) < INDEX_FORMAT else ""
         with open_database(self.path, "ro", address) as db:
             job.abort = db.interrupt
             try:
@@ -7214,32 +7457,26 @@ class IndexFile:
                     job.abort = None
                 job.check()
 
-    def upgraded_copy(self, job: Deadline) -> str:
-        """An older file is upgraded into memory, once, by a thread that outlasts the call that started it."""
+    def upgraded_copy(self) -> str:
+        """An older file is upgraded into memory, once. The job that does it goes on if its call gives up."""
         address = f"file:{id(self)}-{quote(self.version())}?mode=memory&cache=shared"
         with self.lock:
-            if not self.upgraded or self.upgraded[0] != address:
-                self.upgraded = (address, threading.Event(), [])
-                spawn(self.upgrade_into, *self.upgraded)
-            _, done, errors = self.upgraded
-        if not job.wait(done.wait, job.left() - 1):
-            raise WebSearchError("busy", "The index has an older format, and is still being read. Try again shortly.")
-        if errors:
-            raise errors[0]
+            if self.upgraded != address:
+                self.in_memory.close()
+                new = self.in_memory.enter_context(open_database(self.path, "", address))
+                with open_database(self.path, "ro") as old:
+                    upgrade(old, new)
+                self.upgraded = address
         return address
 
-    def upgrade_into(self, address: str, done: threading.Event, errors: list[WebSearchError]) -> None:
-        try:
-            self.in_memory.close()
-            new = self.in_memory.enter_context(open_database(self.path, "", address))
-            with open_database(self.path, "ro") as old:
-                new.executescript(SCHEMA + "BEGIN;")
-                upgrade(old, new)
-                new.execute("COMMIT")
-        except WebSearchError as error:
-            errors.append(error)
-        finally:
-            done.set()
+    def words_with(self, part: str, db: Database) -> list[str]:
+        """The stems of the index's words that have this in them."""
+        if self.vocabulary[0] != (version := self.version()):
+            db.executescript(
+                "PRAGMA temp_store = MEMORY; CREATE VIRTUAL TABLE temp.terms USING fts5vocab(main, body, row)"
+            )
+            self.vocabulary = (version, db.execute("SELECT group_concat(term, ' ') FROM terms").fetchone()[0] or "")
+        return [word for word in self.vocabulary[1].split() if part in word and word[0].isalpha()]
 
     def copy_of(self, url: str, options: FetchOptions, config: Config, job: Deadline) -> Page | None:
         with self.reading(job) as db:
@@ -7257,18 +7494,348 @@ class IndexFile:
         if source.startswith("http") and "conditions" not in stamp:  # releases before 3.0 stored a login's keys
             page = page._replace(content=without_keys(page.content))
         live = "" if url.startswith("file:") else " fresh=true asks the site itself."
-        return masked(page._replace(notes=(f"From the local index, copied on {copied}.{live}", *page.notes)), config)
+        return masked(page.with_notes(f"From the local index, copied on {copied}.{live}"), config)
 
 
-def source_label(name: str) -> str:
-    if name.startswith("file:"):
-        return file_name(name)
-    return name.partition("://")[2].partition("?")[0].rstrip("/") or name
+def newest_first(files: Iterable[IndexFile]) -> list[IndexFile]:
+    """Where several files have one URL, the one that was updated last speaks for it."""
+    return sorted(files, key=lambda file: os.path.getmtime(file.path) if file.version() else 0, reverse=True)
+
+
+def share_in(line: str, other: str) -> float:
+    """How much of one word line another repeats, by a sample of its pairs of words. Figures do not count.
+
+    This is what tells a copy, a version or a view of a page, in a search and in a crawl.
+    """
+    step = max(1, len(line) // 40)
+    pairs = {found[0] for start in range(0, len(line), step) if (found := WORD_PAIR.search(line, start, start + 200))}
+    return sum(pair in other for pair in pairs) / max(1, len(pairs))
+
+
+WORD_PAIR = pattern(r" [^\d\s]+ [^\d\s]+ ")
+FIGURES = pattern(r"\d+")
+NEWEST = pattern(r"(?i)\b(?:latest|current|stable)\b")
+MAX_RESPELT = 5  # words of one query
+
+
+class Match:
+    """A page that a search found. Its text is loaded only once it is a finalist."""
+
+    @decoding_rows()
+    def __init__(self, db: Database, number: int, job: Deadline) -> None:
+        self.db = db
+        self.number = number
+        self.job = job
+        sql = "SELECT url, title, date, size, link_share FROM pages WHERE id = ?"
+        self.url, self.title, self.date, self.size, self.link_share = db.execute(sql, [number]).fetchone()
+        self.name = FIGURES.sub("", name_of(self.title))  # what its versions share
+        self.stem = file_name(self.url).partition(".")[0]
+        self.score = 0.0
+        self.best_line = ""  # known once the density is
+        self.copies: list[str] = []
+
+    @decoding_rows()
+    def load(self) -> None:
+        self.job.reserve(6 * self.size)
+        sql = "SELECT opening, body FROM words WHERE id = ?"
+        self.opening, self.body = self.db.execute(sql, [self.number]).fetchone()
+        *lines, self.other_line = self.body.split("\n")
+        self.lines = WordLines(dict(enumerate(lines)), self.job)
+
+    def density(self, rarity: Mapping[str, float]) -> float:
+        """How much likelier the needles are here than anywhere, by the opening, the page and its best passage."""
+        whole = 0.0
+        gains: Scores = defaultdict(float)
+        for needle, weight in rarity.items():
+            count = self.body.count(needle)
+            rate = self.opening.count(needle) / (len(self.opening) + SHORT_LINE) + count / (len(self.body) + SHORT_LINE)
+            base = 1 + DENSITY * weight * rate
+            whole += math.log(base)
+            if 0 < count < COMMON:
+                for number, line in self.lines.holders(needle):
+                    gains[number] += math.log(
+                        1 + DENSITY * weight * line.count(needle) / (len(line) + SHORT_LINE) / base
+                    )
+        if gains and not self.best_line:
+            self.best_line = self.lines.lines[max(gains, key=gains.__getitem__)]
+        return whole + max(gains.values(), default=0)
+
+    def resemblance(self, other: Match) -> float:
+        """How much of the shorter text is in the longer, if the two have one name or one best passage."""
+        if self.name != other.name and self.stem != other.stem and share_in(self.best_line, other.best_line) < 0.8:
+            return 0
+        return 1 if self.body == other.body else share_in(*sorted((self.body, other.body), key=len))
+
+    def differs_from(self, other: Match) -> bool:
+        """Whether a figure or the answer was changed. A page's source, or a book that holds it, may number it anew."""
+        words = set(self.best_line.split()) ^ set(other.best_line.split())
+        if suffix_of(self.url) != suffix_of(other.url) or self.name != other.name:
+            mine, theirs = (set(FIGURES.findall(match.best_line)) for match in (self, other))
+            return bool(mine - theirs and theirs - mine) and len(words) < 9
+        mine, theirs = (set(FIGURES.findall(match.body.removesuffix(match.other_line))) for match in (self, other))
+        return mine != theirs or 0 < len(words) <= 2  # such as by a "not"
+
+    def is_better_copy(self, other: Match) -> bool:
+        """A page is better than its source, and than a book that holds it."""
+        is_page, is_other_page = (suffix_of(match.url) not in TEXT_SUFFIXES for match in (self, other))
+        return is_page > is_other_page or (is_page == is_other_page and self.size < other.size * 0.8)
+
+    def age(self) -> tuple[bool, list[int], str]:
+        """Sorts the versions of one document, oldest first: by the numbers in their addresses, then by their dates."""
+        return (
+            bool(NEWEST.search(self.url)),
+            [int(figure[:9]) for figure in FIGURES.findall(unquote(self.url))],
+            self.date,
+        )
+
+    def hit(self, search: IndexSearch, size: int) -> SearchResult:
+        page, spans = load_page(self.db, self.number)
+        query = search.query.text
+        read_on: Json = {"url": page.url}
+        found = []
+        note = ""
+        if search.coverage(self.other_line) > search.coverage(self.body.removesuffix(self.other_line) + self.opening):
+            (dropped,) = self.db.execute("SELECT dropped FROM copies WHERE id = ?", [self.number]).fetchone()
+            found = best_passages(Page(page.url, "", dropped), [query], min(size, 2 * PASSAGE), self.job).passages
+        if found:
+            read_on |= {"full_page": True, "query": query}
+        else:
+            ranking = Ranking(page, spans, self.lines, search.wordings, word_line(page.title))
+            ranked = ranking.best + sorted(ranking.complete) or range(len(spans))[:5]  # else it was found by its name
+            found, chosen = ranking.excerpts(ranked, size, 40, partial(LINK.sub, r"\1"))
+            read_on["start_index"] = found[0].start
+            if ranking.complete - chosen and size == EXCERPT_SIZES[0]:
+                counts = f"{ranking.count(ranking.complete & chosen)} of {ranking.count(ranking.complete)}"
+                note = f"{counts} places with all the words are shown. More: {call_text('web_fetch', url=page.url, query=query)}"
+        text = found[0].text
+        for passage in found[1:]:
+            text += f"\n… [{' > '.join(passage.section.split(' > ')[-2:])}]\n{passage.text}".replace(" []\n", "\n", 1)
+        hit = SearchResult(page.title, page.url, text, page.date, note=note)
+        return hit._replace(section=found[0].section, read_on=read_on, copies=tuple(self.copies))
+
+
+def near_spellings(term: str) -> list[list[str]]:
+    """Other ways to write a term: first with other spaces or without umlauts, then one slip of a finger away."""
+    word = term.replace(" ", "")
+    splits = [(word[:at], word[at:]) for at in range(len(word) + 1)]
+    spaced = [word, "v" + term, term.removeprefix("v"), " ".join(NUMBER_OR_WORD.findall(word)), UMLAUT.sub(r"\1", term)]
+    spaced += [f"{start} {end}" for start, end in splits[2:-2]]
+    letters = {*"abcdefghijklmnopqrstuvwxyz", *word, ""}
+    slips = [start + letter + rest for start, end in splits for letter in letters for rest in (end, end[1:])]
+    slips += [start + end[1::-1] + end[2:] for start, end in splits]
+    return [spaced, slips if GRAM < len(term) < 20 and term.isalpha() else []]
+
+
+NUMBER_OR_WORD = pattern(r"\d+|\D+")
+UMLAUT = pattern(r"([aou])e")
+
+
+class IndexSearch:
+    """One search in the open files of an index."""
+
+    def __init__(self, files: Mapping[IndexFile, Database], query: Query, policy: Policy, job: Deadline) -> None:
+        self.files = files
+        self.query = query
+        self.policy = policy
+        self.job = job
+        self.notes: list[str] = []
+        self.total = sum(db.execute("SELECT count(*) FROM pages").fetchone()[0] for db in files.values())
+        self.count = cache(self.count_pages)
+        self.longer: dict[str, list[str]] = {}  # for a term that is only part of words, those words
+        self.wordings = [Wording(text, lambda term: self.count(term) > 0) for text in (query.text, *query.also)]
+        self.wording = self.wordings[0]
+        self.respell()
+        self.is_filtered = bool(query.wishes() & CANNOT.keys() or policy.only.rules or policy.blocked.rules)
+
+    def count_pages(self, term: str) -> int:
+        sql = "SELECT count(*) FROM body WHERE body MATCH ?"
+        return sum(db.execute(sql, [any_of([term])]).fetchone()[0] for db in self.files.values())
+
+    def forms_of(self, term: str) -> list[str]:
+        """How a term occurs: as it is, with another ending where SQLite's English stemmer cannot tell, or in parts."""
+        forms = [term, *self.longer.get(term, ())]
+        if self.wording.typed.get(term, "").endswith("*"):
+            forms.append(term + "*")
+        elif not term.isascii() and " " not in stem_of(term):
+            forms.append(stem_of(term) + "*")
+        if " " in term and not self.count(term):
+            forms += [word for word in term.split() if len(word) > 1]
+        return list(filter(self.count, forms))
+
+    def respell(self) -> None:
+        """Put what the index has in place of the query's words that it lacks, and say so."""
+        wording = self.wording
+        lacking = [term for term in wording.terms if not self.count(term) and not wording.required]
+        for term in lacking[:MAX_RESPELT]:
+            if not WORD.match(term) or UNSPACED_RUN.match(term) or wording.typed[term].endswith("*"):
+                continue
+            spaced, slips = near_spellings(term)
+            other = max(spaced, key=self.count)
+            if not self.count(other) and " " not in stem_of(term):
+                words = (word for file, db in self.files.items() for word in file.words_with(stem_of(term), db))
+                self.longer[term] = [word + "*" for word in islice(words, 20)]
+                other = term if self.longer[term] else max([term, *slips], key=self.count)
+            if self.count(other) or self.longer.get(term):
+                instead = f"words with {stem_of(term)} in them" if other == term else other
+                self.notes.append(
+                    f"The index lacks {one_line(wording.typed[term], 60)}. Searched instead for: {instead}"
+                )
+                wording.terms[wording.terms.index(term)] = other
+                wording.typed[other] = wording.typed[term]
+        found = {wording.typed[term] for term in wording.terms if self.forms_of(term)}
+        if absent := dict.fromkeys(wording.typed[term] for term in wording.terms if wording.typed[term] not in found):
+            self.notes.append(f"These words occur nowhere in the index: {one_line(', '.join(absent))}")
+
+    def pages_with(self, term: str) -> int:
+        return max(map(self.count, self.forms_of(term)), default=0)
+
+    def coverage(self, line: str) -> float:
+        """How much of the query a word line has, with rare words counting for more."""
+        weights = {term: math.log(1 + self.total / (1 + self.pages_with(term))) for term in self.wording.terms}
+        return sum(weight for term, weight in weights.items() if stem_of(term) in line) / (sum(weights.values()) or 1)
+
+    def admits(self, url: str, day: str, language: str) -> bool:
+        query = self.query
+        is_other_language = bool(language and query.language) and language != query.language_code()
+        return self.policy.admits(url) and query.admits(url) and not query.is_too_old(day) and not is_other_language
+
+    def candidates(self, db: Database, wording: Wording, is_filtered: bool) -> Scores:
+        """Pages with the weighted sum of what the fields say of them. Very common words are left out for speed."""
+        forms = sorted({form for term in wording.terms for form in self.forms_of(term)}, key=self.count)
+        rare = forms[:1] + [form for form in forms[1:] if self.count(form) < max(2000, self.total / 5)]
+        holding = """ AND +rowid {} (SELECT rowid FROM body WHERE body MATCH '"{}"')"""  # a phrase holds no quotes
+        only = "".join(holding.format("IN", phrase) for phrase in self.wording.required)
+        only += "".join(holding.format("NOT IN", phrase) for phrase in self.wording.excluded)
+        if is_filtered:
+            db.create_function("admits", 3, self.admits)
+            only += " AND (SELECT admits(url, date, language) FROM pages WHERE id = field.rowid)"
+        evidence: Scores = defaultdict(float)
+        for field, weight in FIELDS.items():
+            terms = wording.names if field in NAME_FIELDS else rare + wording.phrases
+            sql = f"SELECT rowid, -bm25({field}) FROM {field} AS field WHERE {field} MATCH ? {only}"
+            rows = db.execute(sql + " ORDER BY 2 DESC LIMIT ?", [any_of(terms), CANDIDATES]).fetchall() if terms else []
+            if field in NAME_FIELDS and len(rows) >= CANDIDATES / 2:
+                continue
+            for number, score in rows:  # the fewer pages define a name, the more it says of them
+                rarity = math.log(1 + self.total / len(rows), 1 + self.total)
+                evidence[number] += weight * (rarity if field in NAME_FIELDS else score / rows[0][1])
+        return evidence
+
+    def finalists(self, db: Database) -> Iterator[tuple[Match, list[float]]]:
+        """The best pages of a file, each with every wording's evidence. Namesakes must not take all the places."""
+        evidence = [self.candidates(db, wording, self.is_filtered) for wording in self.wordings]
+        scores = fused(evidence)
+        matches = [Match(db, number, self.job) for number in best_first(scores)[:CANDIDATES]]
+        namesakes = Counter[str]()
+        for match in sorted(matches, key=lambda match: (round(scores[match.number], 1), match.age()), reverse=True):
+            match.score = scores[match.number] * 0.8 ** namesakes[match.name]
+            namesakes[match.name] += 1
+        for match in sorted(matches, key=attrgetter("score"), reverse=True)[: max(FINALISTS, 2 * self.query.limit)]:
+            yield match, [by_page.get(match.number, 0) for by_page in evidence]
+
+    def ranked(self) -> list[Match]:
+        found: dict[str, tuple[Match, list[float]]] = {}
+        earlier: list[Database] = []
+        for db in self.files.values():
+            for match, evidence in self.finalists(db):  # a fetch would read the first file that has a URL
+                if not any(
+                    other.execute("SELECT 1 FROM pages WHERE url = ?", [match.url]).fetchone() for other in earlier
+                ):
+                    match.load()
+                    found[match.url] = (match, evidence)
+            earlier.append(db)
+        finalists = list(found.values())
+        rankings = []
+        for place, wording in enumerate(self.wordings):
+            counts = {term: self.pages_with(term) for term in wording.terms}
+            rarity = {self.needle(term): self.total / count for term, count in counts.items() if count}
+            densities = fused([{number: match.density(rarity) for number, (match, _) in enumerate(finalists)}])
+            rankings.append({number: density + finalists[number][1][place] for number, density in densities.items()})
+        for number, score in fused(rankings).items():
+            match = finalists[number][0]
+            match.score = score * (1 - LINKS * match.link_share)  # a table of contents only names things
+        return sorted((match for match, _ in finalists), key=attrgetter("score"), reverse=True)
+
+    def needle(self, term: str) -> str:
+        return stem_of(term) if self.longer.get(term) else " " + stem_of(term).lstrip()
+
+    def without_copies(self, matches: Iterable[Match]) -> list[Match]:
+        """Fold each copy under the best of its kind. Of a document's versions the newest leads, and a third comes last."""
+        kept: list[Match] = []
+        further: list[Match] = []
+        for match in matches:
+            kin = [(other, share) for other in kept if (share := match.resemblance(other)) > 0.6]
+            same = [other for other, share in kin if share > 0.8 and not match.differs_from(other)]
+            versions = [other for other, _ in kin if other.name == match.name]
+            if first := next(iter(same + versions), None):
+                is_newer = first.name == match.name and match.age() > first.age()
+                lead = self.coverage(match.body + word_line(match.url)) - self.coverage(
+                    first.body + word_line(first.url)
+                )
+                is_better = (
+                    match.is_better_copy(first) or (is_newer and not first.is_better_copy(match)) if same else is_newer
+                )
+                if lead > 0 or (is_better and (lead == 0 or first.name != match.name)):
+                    kept[kept.index(first)] = match
+                    match.score, first.score = first.score, match.score
+                    match, first = first, match
+                if same:
+                    first.copies += [match.url, *match.copies]
+                    continue
+            (further if len(versions) > 1 or len(kept) == self.query.limit else kept).append(match)
+        return (kept + further)[: self.query.limit]
+
+    def browse(self) -> Results:
+        """Every page that passes the filters, newest first."""
+        rows = (row for db in self.files.values() for row in db.execute("SELECT url, date, language, title FROM pages"))
+        pages = [
+            SearchResult(title, url, date=day) for url, day, language, title in rows if self.admits(url, day, language)
+        ]
+        results = Results(sorted(pages, key=attrgetter("date"), reverse=True))
+        results.folder = common_folder([page.url for page in pages])
+        return results
+
+    def results(self) -> Results:
+        wording = self.wording
+        matches = self.without_copies(self.ranked())
+        weak = [match for match in matches[3:] if match.score < STRONG * matches[0].score]
+        if weak and not self.query.is_limit_chosen:
+            self.notes.append(f"Weaker hits were left out: {len(weak)}. numResults={len(matches)} shows them.")
+            matches = [match for match in matches if match not in weak]
+        sizes = chain(EXCERPT_SIZES, repeat(EXCERPT_SIZES[-1]))
+        results = Results((match.hit(self, size) for match, size in zip(matches, sizes)), self.notes)
+        if self.is_filtered and not results:
+            results.filtered_out = any(self.candidates(db, wording, False) for db in self.files.values())
+        if (
+            results
+            and not self.query.also
+            and self.coverage(word_line(" ".join([*results[0][:3], results[0].section]))) < 0.5
+        ):
+            results.notes.append("Weak match: even the first hit lacks much of the query. Give other words in `also`.")
+        if wording.excluded:
+            results.notes.append(f"Pages with these words were left out: {one_line(', '.join(wording.excluded))}")
+        for phrase in wording.required:
+            results.notes.append(f'Only the exact phrase was sought. Pages with "{phrase}": {self.count(phrase):,}')
+        return results
+
+
+def common_folder(urls: list[str]) -> str:
+    return os.path.commonprefix(urls).rpartition("/")[0] + "/"
+
+
+def listing(folder: str, pages: Sequence[SearchResult]) -> Page:
+    """A page that shows what an index holds under a folder: its subfolders, and then its pages."""
+    below = (page.url[len(folder) :].partition("?")[0] for page in pages)
+    inner = Counter(path.partition("/")[0] for path in below if "/" in path)
+    lines = [f"- {folder}{name}/* ({count:,} pages)" for name, count in sorted(inner.items())]
+    rows = [f"- {page.title} | {page.date or 'no date'} | {page.url}" for page in pages]
+    text = "\n".join(["# Folders", *(lines or ["None."]), "", "# Pages, newest first", *rows])
+    return Page(folder + "*", f"The index holds {len(pages):,} pages here", text, media_type="text/plain")
 
 
 class IndexProvider(Provider):
     name = ENDPOINT = "index"
-    LACKS = word_set("recency livecrawl=preferred")
+    LACKS = SPEEDS | {"recency"}
 
     def __init__(self, config: Config, network: Network) -> None:
         super().__init__(config, network)
@@ -7281,29 +7848,34 @@ class IndexProvider(Provider):
         counts = Counter[str]()
         for path in self.config.index:  # both formats answer this, so an older file need not be upgraded first
             with suppress(WebSearchError), open_database(path, "ro") as db:
-                counts.update(dict(db.execute("SELECT source, count(*) FROM pages GROUP BY source")))
-        admits = self.network.policy.admits
-        shown = [(name, pages) for name, pages in counts.most_common() if "://" not in name or admits(name)]
-        names = [f"{one_line(source_label(name), 60)} ({pages:,} pages)" for name, pages in shown[:8]]
-        return f" The local index holds: {', '.join(names)}{', and more' * (len(shown) > 8)}." if names else ""
+                for first, last, count in db.execute("SELECT min(url), max(url), count(*) FROM pages GROUP BY source"):
+                    if self.network.policy.admits(first):
+                        counts[common_folder([first, last]).partition("://")[2].rstrip("/")] += count
+        names = [f"site:{one_line(name, 100)} ({count:,} pages)" for name, count in counts.most_common(12) if name]
+        if len(counts) > len(names):
+            names.append("and more")
+        return f" The local index holds: {', '.join(names)}. A query of site: alone lists one." if names else ""
 
     def find(self, query: Query, session: str, job: Deadline) -> Results:
         with ExitStack() as stack:
-            dbs, problems = [], []
-            for file in self.files:
+            opened = {}
+            problems = []
+            for file in newest_first(self.files):
                 try:
-                    dbs.append(stack.enter_context(file.reading(job)))
+                    opened[file] = stack.enter_context(file.reading(job))
                 except WebSearchError as error:
                     problems.append(error)
-            if not dbs:
+            if not opened:
                 raise problems[0]
             try:
-                results = IndexSearch(dbs, query, self.network.policy, job).results()
+                search = IndexSearch(opened, query, self.network.policy, job)
+                results = search.browse() if query.text == " ".join(query.include) else search.results()
             except imported("sqlite3").Error:
-                if len(dbs) > 1:
+                if len(opened) > 1:
                     raise WebSearchError("setup", f"One of {', '.join(self.config.index)}: {DAMAGED}") from None
                 raise
         results.notes += [f"Not all was searched. {error}" for error in problems]
+        results.lasting = False  # so that an update shows at once
         return results
 
 
@@ -7339,7 +7911,7 @@ def providers_in_use(config: Config, network: Network) -> dict[str, Provider]:
 
 
 # ======================================================================================================================
-# 18. Indexing: filling the index from folders and sites
+# 20. Indexing: filling the index from folders and sites
 # ======================================================================================================================
 # An Update reads one source, and gives each URL that it meets an outcome: kept, gone, left out or failed. New and
 # changed pages are stored as pending. At the end one rule decides: an update that would lose much of its source is
@@ -7405,7 +7977,7 @@ def matches_any(below: str, whole: str, globs: Iterable[str]) -> bool:
 class Draft:
     """The copy that an update works on. It takes the file's place in one step, and outlives an interruption."""
 
-    def __init__(self, path: str, status: os.stat_result, db: sqlite3.Connection, command: str) -> None:
+    def __init__(self, path: str, status: os.stat_result, db: Database, command: str) -> None:
         self.path = path
         self.status = status  # of the index, or of a new file in its folder
         self.db = db
@@ -7434,7 +8006,6 @@ class Draft:
                 old.backup(self.db)
                 check_integrity(self.db)  # SQLite 3.44 cannot check a file that it may not write
             else:
-                self.db.executescript(SCHEMA + "BEGIN;")
                 upgrade(old, self.db)
                 self.is_wanted = True
 
@@ -7480,7 +8051,7 @@ class Draft:
         while_busy(lambda: os.replace(name, self.path))
 
 
-def check_integrity(db: sqlite3.Connection) -> None:
+def check_integrity(db: Database) -> None:
     if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
         raise imported("sqlite3").DatabaseError(verdict)
 
@@ -7585,6 +8156,7 @@ class Update:
         self.name = name
         self.options = options
         self.config = config
+        self.converter = Converter(config)
         self.progress = progress
         self.next_report = time.monotonic() + PROGRESS_SECONDS
         place = (urljoin(name, "/") if name.startswith("http") else name).rstrip("/")  # other sources may overlap
@@ -7617,7 +8189,7 @@ class Update:
 
     def entry(self, response: Response, path: str, stamp: str, job: Deadline) -> tuple[Entry, Document]:
         config = self.config
-        page, document = read_response(response, FetchOptions(reads_menus=True), config, job)
+        page, document = self.converter.convert(response, FetchOptions(reads_menus=True), job)
         if len(page.content) > MAX_TEXT:
             raise WebSearchError("too_large", f"Its text is over the limit of {MAX_TEXT:,} characters. Split it.")
         dropped = config.mask("\n\n".join([*document.dropped, plain_text(document.menus)]).strip())
@@ -7726,9 +8298,10 @@ NEVER_READ = {
 }
 NOT_PAGES = pattern(
     r"(?i).*\.(?:png|jpe?g|gif|webp|svg|ico|woff2?|ttf|mp[34]|webm|zip|t?gz|bz2|xz|7z|exe|dmg|iso|whl|css|min\.js)"
+    r"|.*search[_-]?(?:index|data)\.js(?:on)?"
 )
 FILE_LABELS = SUFFIXES | {"csv": "text/csv", "tsv": "text/tab-separated-values"}
-NOT_A_PAGE = "It is a picture, a recording, an archive or a program."
+NOT_A_PAGE = "It is a picture, a recording, an archive, a program or a program's data."
 PRIVATE_KEY = pattern(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:\s|\\n)+(?:Proc-Type|[A-Za-z0-9+/]{60})")
 
 
@@ -7852,7 +8425,9 @@ class FolderUpdate(Update):
         page = entry.page
         if reason := OBSTACLES.get(page.obstacle) or unfit_text(page):
             raise WebSearchError("unreadable", reason, is_withdrawn=True)
-        return entry
+        return entry._replace(
+            page=page._replace(date=page.date or time.strftime("%Y-%m-%d", time.gmtime(status.st_mtime)))
+        )
 
 
 CRAWL_REQUESTS = 4  # at a time
@@ -7920,15 +8495,12 @@ def shorter_addresses(url: str) -> list[str]:
 
 
 def repeats_text(url: str, text: str, other: str) -> bool:
-    """Whether most of a page's text is in another. Links, figures and the words of its own address do not count."""
-    own = set(wording(unquote(url)))
-
-    def pairs_in(content: str) -> set[tuple[str, str]]:
-        words = [word for word in wording(LINK.sub("", content)) if word not in own]
-        return set(zip(words, words[1:]))
-
-    pairs = pairs_in(text)
-    return len(pairs & pairs_in(other)) > len(pairs) / 2
+    """Whether most of a page's text is in another. Links, and the words of its own address, do not count."""
+    own = set(words_of(unquote(url)))
+    lines = (
+        " ".join(["", *(word for word in words_of(LINK.sub("", one)) if word not in own), ""]) for one in (text, other)
+    )
+    return share_in(*lines) > 0.5
 
 
 class Visit(NamedTuple):
@@ -8116,7 +8688,7 @@ class Crawl(Update):
         below = self.below(url)
         return "" if matches_any(below, self.state.folder + below, self.options.include) else NOT_NAMED
 
-    def download(self, downloader: Downloader, url: str, headers: Mapping[str, str], job: Deadline) -> Response:
+    def download(self, downloader: Downloader, url: str, headers: Headers, job: Deadline) -> Response:
         pacer = self.pacer
 
         def attempt() -> Response:
@@ -8465,13 +9037,14 @@ class Index:
 
 
 # ======================================================================================================================
-# 19. Client: the Python API
+# 21. Client: the Python API
 # ======================================================================================================================
 # A Client owns all that changes while the program runs: the providers with their pacing, and the caches. A fetch is
 # answered from the index, from the cache or from the site. A search is a race among the providers.
 
 DETAILS = ("snippet", "summary", "full")
 SHORT_SNIPPET = 300
+RESULTS = 8
 MAX_RESULTS = 20
 FULL_HITS = 5  # pages read for detail="full"
 FULL_SECONDS = 15
@@ -8493,6 +9066,7 @@ def combined(answers: Sequence[Results], errors: Mapping[str, WebSearchError]) -
     notes += [f"{name} failed: {error}" for name, error in errors.items()]
     results = Results(answers[-1], notes, ",".join(answer.provider for answer in shown))
     results.filtered_out = any(answer.filtered_out for answer in shown)
+    results.folder = answers[-1].folder
     results.lasting = all(answer.lasting for answer in answers) and bool(results or not errors)
     return results
 
@@ -8559,6 +9133,7 @@ class Client:
         )
         self.session = os.urandom(16).hex()
         self.budget = Budget()
+        self.converter = Converter(config)
         index = self.providers.get(IndexProvider.name)
         self.files = index.files if isinstance(index, IndexProvider) else list(map(IndexFile, config.index))
         self.stored: Cache[Page | None] = Cache(CACHE_BYTES // 2, lambda page: weigh_page(page) if page else None)
@@ -8571,6 +9146,7 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.network.close()
+        self.converter.pdfs.close()
 
     def fetch(
         self,
@@ -8606,11 +9182,11 @@ class Client:
             raise error.saying(" ".join([error.message, *problems])) from None
         if page.obstacle and not page.content:
             raise WebSearchError("unreadable", OBSTACLES[page.obstacle])
-        return page._replace(notes=(*page.notes, *problems))
+        return page.with_notes(*problems)
 
     def read_stored(self, url: str, options: FetchOptions, problems: list[str], deadline: Deadline) -> Page | None:
         """The index's copy, if there is one. A file that cannot be used is passed over, and added to `problems`."""
-        for file in self.files:
+        for file in newest_first(self.files):
             read = partial(within, deadline, partial(file.copy_of, url, options, self.config))
             try:
                 page = self.stored.get((file, file.version(), url, options), read, deadline)
@@ -8623,11 +9199,21 @@ class Client:
                 if not page.url.startswith("file:"):
                     self.network.policy.check_host(*endpoint_of(page.url))
                 return page
-        return None
+        return within(deadline, partial(self.list_folder, url)) if self.files and not urlsplit(url).query else None
+
+    def list_folder(self, url: str, job: Deadline) -> Page | None:
+        """What the index holds under an address, if anything."""
+        folder = url.rstrip("/*") + "/"
+        sql = "SELECT title, url, '', date FROM pages WHERE url BETWEEN ? AND ?"
+        pages = {}
+        for file in self.files:
+            with suppress(WebSearchError), file.reading(job) as db:
+                pages |= {row[1]: SearchResult(*row) for row in db.execute(sql, [folder, folder + "\uffff"])}
+        return listing(folder, sorted(pages.values(), key=attrgetter("date"), reverse=True)) if pages else None
 
     def read_live(self, key: tuple[str, bool], options: FetchOptions, fresh: bool, deadline: Deadline) -> Page:
         def convert(response: Response, job: Deadline) -> Page:
-            return read_response(response, options, self.config, job)[0]
+            return self.converter.convert(response, options, job)[0]
 
         def download(job: Deadline) -> Copy:
             url, wants_html = key
@@ -8642,13 +9228,14 @@ class Client:
 
     def extract(self, html: str | bytes, url: str = "", format: str = "markdown", full_page: bool = False) -> Page:
         """Read HTML, or any file that we have a reader for. `url` makes its links absolute. Nothing is fetched."""
-        return read_given(html, str(url or ""), checked_options(format, full_page), self.config)
+        return self.converter.convert_given(html, str(url or ""), checked_options(format, full_page))
 
     def search(
         self,
         query: str,
-        num_results: int = 8,
+        num_results: int | None = None,
         *,
+        also: Sequence[str] = (),
         include_domains: Iterable[str] = (),
         exclude_domains: Iterable[str] = (),
         recency: str = "any",
@@ -8662,8 +9249,12 @@ class Client:
         progress: Progress = lambda message: None,
     ) -> Results:
         """Search with the providers in use, or with `provider` alone. An empty list means that one found nothing."""
-        asked = make_query(query, num_results, include_domains, exclude_domains)._replace(
-            limit=min(num_results, MAX_RESULTS),
+        asked = make_query(
+            query, RESULTS if num_results is None else num_results, include_domains, exclude_domains, also
+        )
+        asked = asked._replace(
+            limit=min(asked.limit, MAX_RESULTS),
+            is_limit_chosen=num_results is not None,
             recency=checked_choice("recency", recency, RECENCY_DAYS),
             language=clean_language(language),
             type=checked_choice("type", type, SEARCH_TYPES),
@@ -8686,8 +9277,8 @@ class Client:
         query = query._replace(is_last_resort=len(chosen) == 1)
         ask = partial(race, chosen, query, session, deadline)
         found = self.searches.get((query, provider), ask, deadline, fresh=query.livecrawl == "preferred")
-        results = Results(found, found.notes, found.provider)
-        results.filtered_out = found.filtered_out
+        results = Results(found)
+        vars(results).update(vars(found), notes=list(found.notes))  # a copy, which the caller may change
         return results
 
     def order(self, session: str) -> list[Provider]:
@@ -8711,7 +9302,9 @@ class Client:
             if page.obstacle or not page.content:
                 raise WebSearchError("unreadable", OBSTACLES.get(page.obstacle, "It has no text."))
             is_long = fitting(page.content, 0, budget) < len(page.content)
-            best = within(job, partial(best_passages, page, query.text, budget)) if is_long else []
+            best = (
+                within(job, partial(best_passages, page, [query.text, *query.also], budget)).passages if is_long else []
+            )
             if hit.read_on and hit.read_on.get("full_page"):  # what matched is outside the main content
                 return hit
             return hit._replace(snippet="\n\n".join(map(Passage.labelled, best)) or shortened(page.content, budget))
@@ -8747,7 +9340,7 @@ def default_client() -> Client:
     return Client()
 
 
-def search(query: str, num_results: int = 8, **options: Any) -> list[SearchResult]:
+def search(query: str, num_results: int | None = None, **options: Any) -> list[SearchResult]:
     """Client.search, with settings from the environment."""
     return default_client().search(query, num_results, **options)
 
@@ -8763,7 +9356,7 @@ def extract(html: str | bytes, url: str = "", format: str = "markdown", full_pag
 
 
 # ======================================================================================================================
-# 20. Tools: their arguments, and how results are written for a model
+# 22. Tools: their arguments, and how results are written for a model
 # ======================================================================================================================
 # A tool is one row of TOOLS: its parameters, and a function from arguments to text. In that text our own words come
 # first, and all that a site or a provider chose stands between page_ marks that it cannot close.
@@ -8807,19 +9400,15 @@ def fenced(**parts: str) -> str:
     return "\n".join(f"<page_{name}{suffix}>\n{text}\n</page_{name}{suffix}>" for name, text in parts.items() if text)
 
 
-def call_text(tool: str, arguments: Json) -> str:
-    return f"{tool} {json.dumps(arguments, ensure_ascii=False)}"
-
-
 def hit_head(number: int, hit: SearchResult) -> str:
-    further = f" and {len(hit.copies) - 3} more" if len(hit.copies) > 3 else ""
+    further = f" and {len(hit.copies) - 2} more" if len(hit.copies) > 2 else ""
     facts = {
         "URL": hit.url,
         "Date": hit.date,
         "Score": hit.score and f"{hit.score:.2f}",
         "Section": hit.section,
-        "Read on": hit.read_on and call_text("web_fetch", hit.read_on),
-        "Nearly the same text at": " ".join(hit.copies[:3]) + further,
+        "Read on": hit.read_on and call_text("web_fetch", **hit.read_on),
+        "Same text at": " ".join(hit.copies[:2]) + further,
         "Note": hit.note,
     }
     lines = [f"   {name}: {value}" for name, value in present(facts).items()]
@@ -8924,23 +9513,27 @@ def render_part(page: Page, tool: str, arguments: Json, client: Client) -> str:
     if end < len(text):
         again = present({name: arguments.get(name) for name in ("format", "full_page", "max_length")})
         following = {"url": without_fragment(arguments["url"]), **again, "start_index": end, "version": "v" + version}
-        notes.insert(0, f"Characters {start}-{end} of {len(text)}. Next part: {call_text(tool, following)}")
+        notes.insert(0, f"Characters {start}-{end} of {len(text)}. Next part: {call_text(tool, **following)}")
     elif start:
         notes.insert(0, f"Characters {start}-{end} of {len(text)}. This is the last part.")
     notes += ["Note: The page has no text."] * (not text and not page.image)
     body = (lead_in(page, start) if fence_at(page, start) else "") + text[start:end]
     if end < len(text) and fence_at(page, end):
-        body = closed(body)
+        body = with_fence_closed(body)
     return render_page(page, notes, outline=contents, text=body)
 
 
 def render_passages(page: Page, arguments: Json, max_chars: int, deadline: Deadline) -> str:
     """The passages that answer the query, or '' if there are none."""
-    opening = f"Passages that best match the query, from {len(page.content)} characters. Read on with start_index."
+    lines = [f"Passages that best match the query, from {len(page.content)} characters. Read on with start_index."]
     budget = min(arguments.get("max_length") or QUERY_REPLY, max_chars)
-    budget = max(1, budget // 2, budget - len(render_page(page, [opening])) - 60)
-    found = within(deadline, partial(best_passages, page, arguments["query"], budget))
-    return render_page(page, [opening], text="\n\n".join(map(Passage.labelled, found))) if found else ""
+    budget = max(1, budget // 2, budget - len(render_page(page, lines)) - len(str(arguments)) - 130)
+    queries = checked_queries(arguments["query"], arguments.get("also", ()))
+    found = within(deadline, partial(best_passages, page, queries, budget, skip=arguments.get("skip", 0)))
+    if found.skip:
+        following = call_text("web_fetch", **present(arguments | {"skip": found.skip, "fresh": False}))
+        lines.append(f"{found.shown} of {found.matching} matches are shown. The next: {following}")
+    return render_page(page, lines, text="\n\n".join(map(Passage.labelled, found.passages))) if found.passages else ""
 
 
 def text_argument(value: Any) -> str | None:
@@ -8953,7 +9546,7 @@ def list_argument(value: Any) -> list[Any]:
     if not isinstance(value, (str, list)):
         raise TypeError
     parsed = parse_json(value) if isinstance(value, str) else value
-    return [item for item in read_list(parsed if isinstance(parsed, list) else value) if item]
+    return list(filter(None, parsed if isinstance(parsed, list) else [value]))
 
 
 def number_argument(value: Any) -> float:
@@ -9016,32 +9609,33 @@ class Context(NamedTuple):
 Outcome = tuple[str, Union[Results, Page]]  # the text for the model, and what it was made from
 
 
-def run_search(provider: str, arguments: Json, context: Context) -> Outcome:
-    client = context.client
-    budget = min(max(500, arguments.pop("contextMaxCharacters", math.inf)), client.config.max_chars)
-    options: Json = {"provider": provider, "session": context.session, "progress": context.progress}
-    results = client.search(
-        num_results=arguments.pop("numResults", 8), deadline=context.deadline, **arguments, **options
-    )
-    return render_results(results, budget), results
-
-
 def run_fetch(arguments: Json, context: Context) -> Outcome:
     client = context.client
     deadline = Deadline(arguments.get("timeout", FETCH_SECONDS), context.deadline, client.budget)  # for all its steps
     options: Json = {name: arguments[name] for name in arguments.keys() & FETCH_ARGUMENTS}
-    query = checked_query(arguments.get("query", ""))
     page = client.fetch(deadline=deadline, **options)
-    if not query or not page.content or arguments.get("start_index"):
+    if "query" not in arguments or not page.content or arguments.get("start_index"):
         return render_part(page, "web_fetch", arguments, client), page
     version_of(page, arguments, client)
     text = render_passages(page, arguments, client.config.max_chars, deadline)
     if not text and not options.get("full_page") and page.media_type == "text/html":
         whole = client.fetch(deadline=deadline, **{**options, "full_page": True, "fresh": False})
-        whole = whole._replace(notes=(*whole.notes, OUTSIDE_MAIN))
+        whole = whole.with_notes(OUTSIDE_MAIN)
         text = render_passages(whole, arguments, client.config.max_chars, deadline)
     verdict = f"No passage matches the query. Try other words, or read the {len(page.content)} characters without one."
     return text or render_page(page, [verdict]), page
+
+
+def run_search(provider: str, arguments: Json, context: Context) -> Outcome:
+    client = context.client
+    budget = min(max(500, arguments.pop("contextMaxCharacters", math.inf)), client.config.max_chars)
+    options: Json = {"provider": provider, "session": context.session, "progress": context.progress}
+    results = client.search(
+        num_results=arguments.pop("numResults", None), deadline=context.deadline, **arguments, **options
+    )
+    if results and results.folder.count("/") > 2:  # else they are on several hosts
+        return run_fetch({"url": results.folder + "*", "max_length": min(budget, QUERY_REPLY)}, context)[0], results
+    return render_results(results, budget), results
 
 
 def run_deepseek_search(arguments: Json, context: Context) -> Outcome:
@@ -9078,8 +9672,13 @@ class Tool(NamedTuple):
     provider: str = ""  # listed only while this one is in use
 
     def definition(self, name: str, providers: Iterable[Provider]) -> Json:
+        """Leaves out an argument if no provider can apply any choice but its first, which is the default."""
         about = "".join(provider.about() for provider in providers if "include_domains" in self.parameters)
-        properties = {name: parameter.schema() for name, parameter in self.parameters.items() if parameter.is_listed}
+        properties = {}
+        for key, parameter in self.parameters.items():
+            wishes = {f"{key}={choice}" for choice in parameter.choices[1:]}
+            if parameter.is_listed and not (wishes and all(wishes <= provider.LACKS for provider in providers)):
+                properties[key] = parameter.schema()
         schema = {"type": "object", "properties": properties, "required": list(properties)[:1]}
         annotations = {"readOnlyHint": True, "openWorldHint": True}
         return {
@@ -9102,6 +9701,11 @@ PLAIN_SEARCH = {
     "query": Parameter("string", "site: and -site: work"),
     "numResults": Parameter("integer", "Default 8", least=1, most=MAX_RESULTS),
 }
+ALSO = Parameter(
+    "array",
+    "Up to 3 other wordings, in the words that the document itself would use (synonyms, the likely setting or command, "
+    "the right spelling, the document's language). The search matches words, not meaning.",
+)
 DEPTH = {
     "type": Parameter("string", "", SEARCH_TYPES),
     "livecrawl": Parameter("string", "", LIVECRAWLS),
@@ -9118,6 +9722,7 @@ TOOLS = {
         "Search the web, or the configured private sources. Gives titles, URLs, dates and text.",
         {
             **PLAIN_SEARCH,
+            "also": ALSO,
             "include_domains": Parameter("array", ""),
             "exclude_domains": Parameter("array", ""),
             "recency": Parameter("string", "Published within", tuple(RECENCY_DAYS)),
@@ -9137,6 +9742,8 @@ TOOLS = {
         {
             **PAGE,
             "query": Parameter("string", "Return only the passages that best answer this"),
+            "also": ALSO._replace(description="Up to 3 other wordings of query, in the page's own likely words"),
+            "skip": Parameter("integer", "From an earlier result", least=0),
             "format": Parameter("string", "Default markdown", FORMATS),
             "full_page": Parameter("boolean", "Keep menus, sidebars and comments too"),
             "max_length": Parameter("integer", "Most characters to return", least=1),
@@ -9205,7 +9812,7 @@ def run_tool(name: str, given: Json, context: Context) -> Outcome:
 
 
 # ======================================================================================================================
-# 21. MCP: JSON-RPC messages in, replies out
+# 23. MCP: JSON-RPC messages in, replies out
 # ======================================================================================================================
 # The protocol has two eras. In LegacyEra a client shakes hands first; in ModernEra each request carries its version.
 # era_of picks one for each request, and the Server knows nothing more of the difference. Server.receive answers at once
@@ -9258,7 +9865,7 @@ def is_id(value: object) -> bool:
 class Peer:
     """Who a message came from. `headers` is None on stdio."""
 
-    def __init__(self, session: str, headers: Mapping[str, str] | None = None) -> None:
+    def __init__(self, session: str, headers: Headers | None = None) -> None:
         self.session = session
         self.headers = headers
         self.version = (headers or {}).get("mcp-protocol-version", BATCHING)
@@ -9477,7 +10084,7 @@ class Server:
 
 
 # ======================================================================================================================
-# 22. Transports: stdio and Streamable HTTP
+# 24. Transports: stdio and Streamable HTTP
 # ======================================================================================================================
 # Each moves bytes to and from the Server, and gives each tool call a thread. On SIGTERM each stops taking messages,
 # lets the calls in flight finish, and returns.
@@ -9560,7 +10167,7 @@ def host_in(value: str) -> str:
     return ""
 
 
-def check_caller(headers: Mapping[str, str], config: Config) -> None:
+def check_caller(headers: Headers, config: Config) -> None:
     """Host and Origin keep web pages in the user's browser from calling us, by DNS rebinding or directly."""
     local = ("localhost", "127.0.0.1", "::1")
     host = host_in(headers.get("host", ""))
@@ -9573,7 +10180,7 @@ def check_caller(headers: Mapping[str, str], config: Config) -> None:
             raise HttpRefusal(403, "This Origin is not allowed. The operator can add it with --allow-origin.")
 
 
-def check_request(verb: str, headers: Mapping[str, str], config: Config) -> None:
+def check_request(verb: str, headers: Headers, config: Config) -> None:
     import hmac
 
     scheme, _, token = headers.get("authorization", "").partition(" ")
@@ -9596,7 +10203,7 @@ def read_exactly(stream: Any, size: int, until: float) -> bytes:
     return bytes(data)
 
 
-def read_body(stream: Any, headers: Mapping[str, str]) -> bytes:
+def read_body(stream: Any, headers: Headers) -> bytes:
     length = headers.get("content-length")
     coding = headers.get("transfer-encoding")
     until = time.monotonic() + IDLE_SECONDS
@@ -9715,7 +10322,7 @@ class HttpCall:
                     raise ConnectionAbortedError
             connection.settimeout(IDLE_SECONDS)
 
-    def start(self, status: int, headers: Mapping[str, str]) -> None:
+    def start(self, status: int, headers: Headers) -> None:
         self.handler.send_response_only(status)
         for name, value in {**headers, **self.extra}.items():
             self.handler.send_header(name, value)
@@ -9797,24 +10404,25 @@ def serve_http(server: Server) -> None:
 
 
 # ======================================================================================================================
-# 23. Doctor
+# 25. Doctor
 # ======================================================================================================================
 # Shows the settings in force, tries each provider, and prints a client configuration that repeats them.
 
 STEPS = {"dns": "name look-up", "network": "connection", "tls": "TLS", "auth": "key", "rate_limit": "quota"}
 STEPS |= {"refused": "address policy", "provider": "reply", "http": "reply", "setup": "settings"}
-PACKAGES = {"requests": "needed for the network", "html2text": "needed for Markdown", "pypdf": "optional, for PDFs"}
+PACKAGES = {"requests": "needed for the network", "html2text": "needed for Markdown", "pypdfium2": "optional, for PDFs"}
 PROXY_LOGIN = pattern(r"(?s)^(\w+://)?.*@")
 NETWORK_VARIABLES = "HTTPS_PROXY HTTP_PROXY ALL_PROXY NO_PROXY SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE PYTHONPATH"
 
 
 def versions() -> Iterator[str]:
+    from importlib.metadata import version
+
     yield f"{NAME} {__version__} on Python {sys.version.split()[0]} ({sys.executable})"
     for package, purpose in (PACKAGES | {"urllib3": "comes with requests"}).items():
         try:
-            version = imported(package).__version__
-            yield f"{package} {version if isinstance(version, str) else '.'.join(map(str, version))}"
-        except WebSearchError:
+            yield f"{package} {version(package)}"
+        except ImportError:
             yield f"{package} is missing ({purpose}): {sys.executable} -m pip install {package}"
     try:
         with closing(imported("sqlite3").connect(":memory:")) as db:
@@ -9893,7 +10501,7 @@ def doctor(client: Client, url: str | None, say: Progress) -> bool:
 
 
 # ======================================================================================================================
-# 24. Command line
+# 26. Command line
 # ======================================================================================================================
 # The flags come from Config and from TOOLS, so the command and the server cannot drift apart.
 
@@ -9994,7 +10602,11 @@ def as_json(made: Results | Page, options: Json) -> object:
             log(f"Note: {note}")
         return [hit._asdict() for hit in made]
     fields = {name: getattr(made, name) for name in ("url", "title", "date", "media_type", "notes", "content")}
-    return fields | ({"passages": [p._asdict() for p in passages(made, options["query"])]} if options["query"] else {})
+    return fields | (
+        {"passages": [p._asdict() for p in passages(made, options["query"], also=options["also"] or ())]}
+        if options["query"]
+        else {}
+    )
 
 
 def describe_source(source: SourceSummary) -> str:
@@ -10056,4 +10668,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:] == ["--read-pdfs"]:
+        serve_pdfs()
     sys.exit(main())

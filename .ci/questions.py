@@ -10,6 +10,7 @@ import json
 import re
 import subprocess
 import tempfile
+import time
 import zlib
 from pathlib import Path
 from statistics import mean, median
@@ -76,3 +77,29 @@ def answers_found(folder, set_aside):
             wanted = part["context"][max(0, start - 8) : start + len(answer) + 8].strip()
             found.append(any(wanted in passage.text for passage in product.passages(page, qa["question"], 2000)))
         yield path.suffixes[0][1:], mean(found)
+
+
+def option_in_passages(client, folder, rows):
+    """How often 2,000 characters of the right man page's passages show the task's one long option."""
+    shown = []
+    for row in rows:
+        if len(options := set(re.findall(r"(?<![\w-])--[a-z][\w-]+", row["example"]))) == 1:
+            found = product.passages(client.fetch((folder / row["page"]).as_uri()), row["task"], 2000)
+            shown.append(any(re.search(re.escape(*options) + r"(?![\w-])", passage.text) for passage in found))
+    return mean(shown)
+
+
+def manual_questions(set_aside):
+    """Questions on five manuals. One model wrote them and their answers, and another wrote `also` from them alone."""
+    rows = json.loads(Path(__file__).with_name("manual_questions.json").read_text(encoding="utf-8"))
+    return rows[set_aside::2]
+
+
+def first_replies(client, rows, with_also):
+    """For each question: whether the first reply shows the answer, its characters, and its milliseconds."""
+    for row in rows:
+        started = time.perf_counter()
+        reply = ask_tool(client, "web_search", query=row["question"], also=row["also"] if with_also else [])
+        elapsed = (time.perf_counter() - started) * 1000
+        text = " ".join(re.sub(r"(?m)^ *>|[`*\\]", "", reply).split())
+        yield bool(re.search(row["answer"], text, re.IGNORECASE)), len(reply), elapsed
