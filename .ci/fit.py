@@ -1,10 +1,13 @@
 """Fits the WEIGHTS table in web_search_mcp.py, and writes it there. Needs numpy and scipy.
 
-    python .ci/fit.py WCXB_FOLDER
+    python .ci/fit.py WCXB_FOLDER NEWS_AND_LANGUAGES_FOLDER [FOLDS]
 
-It maximises a smooth form of the benchmark's own page-averaged F1, plus a little log-loss on single blocks, which
-steadies the fit. The held-out quarter of the domains is never read. WCXB's articles are long, English and well marked
-up, so each is used a second time, disguised and cut short, to make the weights lean on structure.
+With FOLDS it writes nothing, and estimates the scores on unseen sites by cross-validation in so many parts.
+
+It maximises a smooth form of each page's F1, plus a little log-loss on single blocks, which steadies the fit, and a
+penalty for a page that loses much of its content. The held-out quarter of WCXB's domains is never read. WCXB's articles
+are long, English and well marked up, so each is also used cut short, with and without a disguise, to make the weights
+lean on structure.
 """
 
 import codecs
@@ -12,32 +15,61 @@ import os
 import random
 import re
 import sys
+import zlib
 from collections import Counter
 from pathlib import Path
+from statistics import mean
+from typing import NamedTuple
+from urllib.parse import urlsplit
 
-os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the order of sums must not vary, or the weights would
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # The order of sums must not vary, or the weights would.
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+import news_and_languages  # noqa: E402
 import numpy as np  # noqa: E402
 import wcxb  # noqa: E402
 from scipy import sparse  # noqa: E402
 from scipy.optimize import minimize  # noqa: E402
 from scipy.special import expit  # noqa: E402
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import web_search_mcp as product  # noqa: E402
 
-RECALL_WEIGHT = 1.6  # losing content is worse than keeping noise
-SHARPNESS = 3  # of the step from dropping a block to keeping it
-LOG_LOSS = 0.02
-RIDGE = 0.25
-CLUTTER_AT_MOST = -0.5  # a cue for clutter counts against a block, even where the labels are too few to show it
-DISGUISED = 0.15  # how much a disguised page counts
+SHARPNESS = 3  # This sets how steep the step is from dropping a block to keeping it.
+ENOUGH_RECALL = 0.75
+LOSS_OF_CONTENT = 3  # A page with less recall than that pays this many times the square of the shortfall.
+RIDGE = 0.5
+USUAL_RICHNESS = 0.75  # A weight is fitted as its value here and its slope, and both are kept small.
+CLUTTER_AT_MOST = -0.5  # A cue for clutter counts against a block, even where the labels are too few to show it.
 
 
-class Features(dict):
-    """Stands in for a score, so that the product's own sums collect each block's features."""
+class Source(NamedTuple):
+    """How the pages of one set enter the loss."""
 
-    def __add__(self, other):
-        return Features({**self, **other})
+    counts_for: float
+    recall_weight: float  # It is above 1, since losing content is worse than keeping noise.
+    log_loss: float
+    padding: int  # It is added to a page's count of labelled words, so that no tiny page rules the log-loss.
+
+
+WCXB = Source(counts_for=1, recall_weight=1.6, log_loss=0.025, padding=150)
+CUT_SHORT = WCXB._replace(counts_for=0.1)
+NEWS = Source(counts_for=3, recall_weight=1.6, log_loss=0.125, padding=150)
+LANGUAGES = Source(counts_for=2, recall_weight=1.2, log_loss=0.2, padding=10)
+
+
+class Example(NamedTuple):
+    """A labelled page. In the languages set each labelled phrase stands for a word, and no other text counts."""
+
+    source: Source
+    url: str
+    richness: float
+    features: sparse.csr_matrix  # It has a row for each block, and a column for each number in COLUMNS.
+    words: list[list[str]]
+    labels: list[float]
+    content: list[str]
+
+
+COLUMNS = {}  # Each feature's name gets the next number when it is first met.
+MAX_COLUMNS = 200
 
 
 def block_labels(blocks, content):
@@ -45,13 +77,19 @@ def block_labels(blocks, content):
     text = f" {' '.join(content)} "
     runs = set(zip(content, content[1:], content[2:]))
     repeats = Counter(map(tuple, blocks))
+    labels = []
     for words in blocks:
         found = text.count(f" {' '.join(words)} ")
         if len(words) < 5:
-            yield min(1, found / repeats[tuple(words)]) if words else 0
+            labels.append(min(1, found / repeats[tuple(words)]))
         else:
             share = np.mean([run in runs for run in zip(words, words[1:], words[2:])])
-            yield share * min(1, max(1, found) / repeats[tuple(words)])
+            labels.append(share * min(1, max(1, found) / repeats[tuple(words)]))
+    return labels
+
+
+def rot13(text):
+    return codecs.encode(text, "rot13")
 
 
 def disguised(sample):
@@ -62,105 +100,182 @@ def disguised(sample):
     return sample._replace(html=html, content=rot13(sample.content))
 
 
-def rot13(text):
-    return codecs.encode(text, "rot13")
-
-
 def parse(sample):
     return product.web_document(sample.html, sample.url, product.FetchOptions(), product.Deadline())
 
 
-def cut_short(layout, content, words):
-    """Take all but the first so many words of the content out of the tree, and give what is left of it."""
-    blocks, left = [wcxb.tokens(block.text) for block in layout.blocks], []
-    for block, text, label in zip(layout.blocks, blocks, block_labels(blocks, content)):
-        if label > 0.5 and len(left) < words:
+def blocks_of(document):
+    return product.Layout(document, product.Deadline()).blocks
+
+
+def cut_short(document, content, length):
+    """Take all but about the first `length` words of the content out of the tree, and give the words that are left."""
+    blocks = blocks_of(document)
+    words = [wcxb.tokens(block.text) for block in blocks]
+    left = []
+    for block, text, label in zip(blocks, words, block_labels(words, content)):
+        node = block.box.node
+        if label <= 0.5:
+            continue
+        if len(left) < length:
             left += text
-        elif label > 0.5:
-            whole = block.grid or block.items == [block.box.node]
-            block.box.node.children = [] if whole else [n for n in block.box.node.children if n not in block.items]
+        elif block.grid or block.items == [node]:
+            node.children = []
+        else:
+            node.children = [child for child in node.children if child not in block.items]
     return left
 
 
-class Data:
-    """One row for each block, and one for each distinct word in each page's labelled content."""
+def example(source, url, document, words, labels, content):
+    """Add the product's own features to a page's labels."""
+    survey = product.Survey(product.Layout(document, product.Deadline()), document, document.title, url)
+    features = np.zeros((len(words), MAX_COLUMNS))
+    for found, numbers in product.findings(survey):
+        columns = [COLUMNS.setdefault(name, len(COLUMNS)) for name in found]
+        features[np.ix_(list(numbers), columns)] += list(found.values())
+    return Example(source, url, survey.richness, sparse.csr_matrix(features), words, labels, content)
 
-    def __init__(self, samples):
-        self.features, self.labels, self.sizes, self.page, self.richness = [], [], [], [], []
-        self.wanted, self.word_page, self.pairs, self.counts_for = [], [], [], []
-        chance = random.Random(1)
-        for sample in samples:
-            self.add(sample, 1)
-            if sample.kind == "article":
-                self.add(disguised(sample), DISGUISED, words=chance.choice([80, 150, 300, 600]))
-        for name in ("labels", "sizes", "page", "richness", "wanted", "word_page", "counts_for"):
-            setattr(self, name, np.array(getattr(self, name)))
-        shape = (len(self.wanted), len(self.page))
-        self.counts = sparse.csr_matrix((np.ones(len(self.pairs)), np.array(self.pairs).T), shape)
-        self.pages = len(self.counts_for)
-        self.totals = np.bincount(self.word_page, self.wanted, self.pages)
 
-    def add(self, sample, counts_for, words=None):
+def wcxb_examples(samples):
+    chance = random.Random(1)
+    for sample in samples:
+        versions = [(WCXB, sample)]
+        if sample.kind == "article":
+            versions += [(CUT_SHORT, sample), (CUT_SHORT, disguised(sample))]
+        for source, version in versions:
+            document = parse(version)
+            content = wcxb.tokens(version.content)
+            if source is CUT_SHORT:
+                content = cut_short(document, content, chance.choice([80, 150, 300, 600]))
+            if words := [wcxb.tokens(block.text) for block in blocks_of(document)]:
+                yield example(source, sample.url, document, words, block_labels(words, content), content)
+
+
+def news_examples(samples):
+    for sample in samples:
         document = parse(sample)
-        content = wcxb.tokens(sample.content)
-        if words:
-            content = cut_short(product.Layout(document, product.Deadline()), content, words)
-        layout, number = product.Layout(document, product.Deadline()), len(self.counts_for)
-        self.counts_for.append(counts_for)
-        if not layout.blocks:
-            return
-        survey = product.Survey(layout, document, document.title, sample.url)
-        blocks, wanted = [wcxb.tokens(block.text) for block in layout.blocks], Counter(content)
-        rows = {word: len(self.wanted) + place for place, word in enumerate(wanted)}
-        self.pairs += [(rows[w], n) for n, words in enumerate(blocks, len(self.page)) for w in words if w in rows]
-        self.wanted += wanted.values()
-        self.word_page += [number] * len(wanted)
-        self.features += survey.scores(Features)
-        self.labels += block_labels(blocks, content)
-        self.sizes += map(len, blocks)
-        self.page += [number] * len(blocks)
-        self.richness += [survey.richness] * len(blocks)
+        unscored = news_and_languages.headline_and_captions(sample)
+        content = news_and_languages.without(sample.body, unscored).split()
+        texts = [news_and_languages.spaced(block.text) for block in blocks_of(document)]
+        if words := [[] if any(text in part for part in unscored) else text.split() for text in texts]:
+            yield example(NEWS, sample.url, document, words, block_labels(words, content), content)
 
 
-def page_loss(data, kept):
-    """The loss over whole pages when each block is kept to some degree, and its slope for each block's score."""
-    got = data.counts @ kept
-    shared = np.bincount(data.word_page, np.minimum(got, data.wanted), data.pages)
-    size = np.bincount(data.page, kept * data.sizes, data.pages) + RECALL_WEIGHT * data.totals + 1
-    f_score = (1 + RECALL_WEIGHT) * shared / size
-    gain = (1 + RECALL_WEIGHT) * (data.counts.T @ (got < data.wanted)) - data.sizes * f_score[data.page]
-    return -data.counts_for @ f_score, -SHARPNESS * kept * (1 - kept) * gain * (data.counts_for / size)[data.page]
+def language_examples(samples):
+    for sample in samples:
+        document = parse(sample)
+        phrases = sample.wanted + sample.unwanted
+        if words := [news_and_languages.phrases_in(block.text, phrases) for block in blocks_of(document)]:
+            labels = [any(phrase in sample.wanted for phrase in found) for found in words]
+            yield example(LANGUAGES, sample.url, document, words, labels, sample.wanted)
 
 
-def fit(data):
+def word_counts(page):
+    """How often each block has each distinct word of the page's content, in the order of the words' first use."""
+    rows = {word: row for row, word in enumerate(Counter(page.content))}
+    cells = [(rows[word], number) for number, words in enumerate(page.words) for word in words if word in rows]
+    places = np.array(cells, dtype=int).reshape(-1, 2).T
+    return sparse.csr_matrix((np.ones(len(cells)), places), (len(rows), len(page.words)))
+
+
+class Loss:
+    """The loss over some pages. Its arrays have an entry for each page, each block, or each distinct word of a page."""
+
+    def __init__(self, pages):
+        self.counts_for, self.recall_weight, log_loss, padding = np.array([page.source for page in pages]).T
+        self.totals = np.array([len(page.content) for page in pages])
+        self.page_of_block = np.repeat(range(len(pages)), [len(page.words) for page in pages])
+        self.sizes = np.array([len(words) for page in pages for words in page.words])
+        self.labels = np.array([label for page in pages for label in page.labels], dtype=float)
+        self.page_of_word = np.repeat(range(len(pages)), [len(set(page.content)) for page in pages])
+        self.wanted = np.array([count for page in pages for count in Counter(page.content).values()])
+        self.counts = sparse.block_diag([word_counts(page) for page in pages], format="csr")
+        importance = log_loss * self.counts_for / (self.totals + padding)
+        self.importance = (self.sizes + 1) * (self.sizes > 0) * importance[self.page_of_block]
+
+    def of_pages(self, scores):
+        """The loss from F1 and from low recall, and its slope for each block's score."""
+        page = self.page_of_block
+        kept = expit(SHARPNESS * scores)
+        got = self.counts @ kept
+        shared = np.bincount(self.page_of_word, np.minimum(got, self.wanted), len(self.totals))
+        size = np.bincount(page, kept * self.sizes) + self.recall_weight * self.totals + 1
+        f_score = (1 + self.recall_weight) * shared / size
+        shortfall = np.maximum(0, ENOUGH_RECALL - shared / (self.totals + 1)) * (self.totals > 0)
+        gain_per_hit = (1 + self.recall_weight) / size + 2 * LOSS_OF_CONTENT * shortfall / (self.totals + 1)
+        hits = self.counts.T @ (got < self.wanted)
+        gain = hits * gain_per_hit[page] - self.sizes * (f_score / size)[page]
+        slope = -SHARPNESS * kept * (1 - kept) * gain * self.counts_for[page]
+        return self.counts_for @ (LOSS_OF_CONTENT * shortfall**2 - f_score), slope
+
+    def of_blocks(self, scores):
+        """The log-loss, and its slope for each block's score."""
+        value = self.importance @ (np.logaddexp(0, scores) - self.labels * scores)
+        return value, self.importance * (expit(scores) - self.labels)
+
+
+def fit(pages):
     """Each feature's weight at richness 0 and at richness 1."""
-    names = {name: place for place, name in enumerate(sorted(set().union(*data.features)))}
-    cells = np.array([(n, names[name], value) for n, row in enumerate(data.features) for name, value in row.items()])
-    plain = sparse.csr_matrix((cells[:, 2], cells[:, :2].T.astype(int)))
-    matrix = sparse.hstack([sparse.diags(1 - data.richness) @ plain, sparse.diags(data.richness) @ plain]).tocsr()
-    importance = (data.sizes + 1) * (data.counts_for / (data.totals + 150))[data.page]
-    importance *= LOG_LOSS * data.counts_for.sum() / importance.sum()
+    loss = Loss(pages)
+    names = sorted(COLUMNS)
+    plain = sparse.vstack([page.features for page in pages], format="csr")[:, [COLUMNS[name] for name in names]]
+    richness = np.array([page.richness for page in pages])[loss.page_of_block]
+    matrix = sparse.hstack([plain, sparse.diags(richness - USUAL_RICHNESS) @ plain], format="csr")
 
-    def loss(weights):
+    def value_and_slope(weights):
         scores = matrix @ weights
-        value, slope = page_loss(data, expit(SHARPNESS * scores))
-        value += importance @ (np.logaddexp(0, scores) - data.labels * scores)
-        slope += importance * (expit(scores) - data.labels)
-        poor, rich = np.split(weights, 2)
-        mean, gap = (poor + 3 * rich) / 4, rich - poor  # both are kept small; most pages are rich
-        pull = np.concatenate([mean / 4 - gap, 3 * mean / 4 + gap])
-        return value + RIDGE * (mean @ mean + gap @ gap) / 2, matrix.T @ slope + RIDGE * pull
+        page_value, page_slope = loss.of_pages(scores)
+        block_value, block_slope = loss.of_blocks(scores)
+        value = page_value + block_value + RIDGE * (weights @ weights) / 2
+        return value, matrix.T @ (page_slope + block_slope) + RIDGE * weights
 
-    bounds = [(None, CLUTTER_AT_MOST if name in product.CLUTTER else None) for name in names] * 2
-    found = minimize(loss, np.zeros(len(bounds)), jac=True, bounds=bounds, options={"maxiter": 200}).x
-    return dict(zip(names, zip(*np.split(found, 2))))
+    bounds = [(None, CLUTTER_AT_MOST if name in product.CLUTTER else None) for name in names]
+    bounds += [(None, None)] * len(names)
+    found = minimize(value_and_slope, np.zeros(len(bounds)), jac=True, bounds=bounds, options={"maxiter": 150})
+    usual, slope = np.split(found.x, 2)
+    return dict(zip(names, zip(usual - USUAL_RICHNESS * slope, usual + (1 - USUAL_RICHNESS) * slope)))
 
 
-def main(folder):
-    weights = fit(Data([sample for sample in wcxb.samples(folder) if not sample.held_out]))
+def table_of(weights):
+    """The weights as the product has them, in three columns."""
     entries = [f"{name:<20}{poor:6.2f}{rich:6.2f}" for name, (poor, rich) in weights.items()]
-    height = -(-len(entries) // 3)
-    table = "\n".join("      ".join(entries[row::height]) for row in range(height))
+    height = (len(entries) + 2) // 3
+    return "\n".join("      ".join(entries[row::height]) for row in range(height))
+
+
+def fold_of(url, folds):
+    site = (urlsplit(url).hostname or url).removeprefix("www.")
+    return zlib.crc32(site[::-1].encode()) % folds  # Reversed, the name gives other parts than the held-out quarter.
+
+
+def cross_validate(pages, sets, folds):
+    """Print the product's scores when each page is read with weights that were fitted without its site."""
+    texts = {}
+    for fold in range(folds):
+        product.WEIGHTS = table_of(fit([page for page in pages if fold_of(page.url, folds) != fold]))
+        product.weight_table.cache_clear()
+        for samples in sets.values():
+            for sample in samples:
+                if fold_of(sample.url, folds) == fold:
+                    texts[sample.html] = product.extract(sample.html, sample.url, "text").content
+    outputs = {name: [texts[sample.html] for sample in samples] for name, samples in sets.items()}
+    scores = [wcxb.score(output, sample.content) for sample, output in zip(sets["wcxb"], outputs["wcxb"])]
+    print(f"WCXB {mean(f1 for f1, _ in scores):.4f}, lost {mean(recall < 0.5 for _, recall in scores):.1%}")
+    print(f"news {news_and_languages.news_f1(sets['news'], outputs['news']):.4f}")
+    print(f"languages {news_and_languages.languages_f1(sets['languages'], outputs['languages']):.4f}")
+
+
+def main(wcxb_folder, other_folder, folds=None):
+    sets = {
+        "wcxb": [sample for sample in wcxb.samples(wcxb_folder) if not sample.held_out],
+        "news": news_and_languages.news(other_folder),
+        "languages": news_and_languages.languages(other_folder),
+    }
+    pages = [*wcxb_examples(sets["wcxb"]), *news_examples(sets["news"]), *language_examples(sets["languages"])]
+    if folds:
+        cross_validate(pages, sets, int(folds))
+        return
+    table = table_of(fit(pages))
     path = Path(product.__file__)
     source = re.sub(r'(?s)WEIGHTS = """.*?"""', f'WEIGHTS = """\n{table}\n"""', path.read_text(encoding="utf-8"))
     path.write_text(source, encoding="utf-8")
@@ -168,4 +283,6 @@ def main(folder):
 
 
 if __name__ == "__main__":
+    if len(sys.argv) not in (3, 4):
+        sys.exit(__doc__)
     main(*sys.argv[1:])
