@@ -62,6 +62,7 @@ import posixpath
 import queue
 import re
 import stat
+import struct
 import sys
 import threading
 import time
@@ -76,7 +77,7 @@ from fnmatch import fnmatchcase
 from functools import cache, cached_property, lru_cache, partial
 from html import escape, unescape
 from html.parser import HTMLParser
-from itertools import accumulate, chain, compress, islice, repeat, takewhile
+from itertools import accumulate, chain, compress, islice, repeat, starmap, takewhile
 from operator import attrgetter, mul
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypeVar, Union
@@ -91,6 +92,7 @@ from urllib.parse import (
     urlsplit,
     urlunsplit,
 )
+from weakref import WeakValueDictionary
 
 if TYPE_CHECKING:
     import argparse
@@ -130,7 +132,7 @@ SEARCH_SECONDS = 25
 HEDGE_SECONDS = 5.0  # a provider silent for this long gets the next one started beside it
 REST_SECONDS = 30.0  # how long a provider that failed is passed over, unless it names a time itself
 CACHE_SECONDS = 300  # long enough to read a page in parts, short enough for news
-CACHE_BYTES = 48 * MB
+CACHE_BYTES = 64 * MB  # half for downloads, and half for the pages made of them
 MAX_DOWNLOAD = 20 * MB  # after decompression
 MAX_FILE = 200 * MB  # a local file, and what one Office file may unpack to
 MAX_TEXT = 25_000_000  # characters of one page in an index
@@ -150,6 +152,8 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Progress = Callable[[str], None]
 Headers = Mapping[str, str]
+Names = tuple[str, ...]
+WordSet = frozenset[str]
 Span = tuple[int, int]  # where a piece of text starts and ends
 
 
@@ -201,7 +205,7 @@ class SearchResult(NamedTuple):
     note: str = ""
     section: str = ""  # the headings, or the PDF page, that the snippet stands under
     read_on: Json | None = None  # the arguments of the web_fetch call that reads on from there
-    copies: tuple[str, ...] = ()  # other URLs with the same text
+    copies: Names = ()  # other URLs with the same text
 
 
 class Results(list[SearchResult]):
@@ -234,7 +238,7 @@ class Page(NamedTuple):
     title: str
     content: str
     date: str = ""
-    notes: tuple[str, ...] = ()
+    notes: Names = ()
     media_type: str = "text/html"
     image: bytes = b""
     obstacle: str = ""  # javascript, challenge or login, when that stands in place of the content
@@ -271,6 +275,9 @@ class Response(NamedTuple):
     detoured: bool = False  # a temporary redirect led here
     has_login: bool = False  # the operator's login went with the request
 
+    def header(self, name: str) -> str:
+        return self.headers.get(name, "")
+
 
 def imported(package: str) -> Any:
     """Import a package on first use, so that the server starts quickly, and starts without it."""
@@ -281,7 +288,7 @@ def imported(package: str) -> Any:
         raise WebSearchError("setup", f"This needs the Python package {package} ({error}). {remedy}") from None
 
 
-def word_set(words: str) -> frozenset[str]:
+def word_set(words: str) -> WordSet:
     return frozenset(words.split())
 
 
@@ -380,6 +387,15 @@ def dig(data: Any, path: str) -> Any:
 
 def as_object(value: Any) -> Json:
     return value if isinstance(value, dict) else {}
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def listed(value: Any) -> list[Any]:
+    """The items of what may be one value or several."""
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
 def present(fields: Mapping[str, Any]) -> Json:
@@ -486,9 +502,9 @@ class Deadline:
             if self.abort:
                 self.abort()
 
-    def wait(self, ready: Callable[..., bool], patience: float = math.inf) -> bool:
-        """Wait for an event or a semaphore. False if `patience` runs out; an error if the deadline does."""
-        until = time.monotonic() + patience
+    def wait(self, ready: Callable[..., bool], at_most: float = math.inf) -> bool:
+        """Wait for an event or a semaphore. False if `at_most` runs out; an error if the deadline does."""
+        until = time.monotonic() + at_most
         while not ready(timeout=max(0, min(POLL_SECONDS, self.left(), until - time.monotonic()))):
             self.check()
             if time.monotonic() >= until:
@@ -599,9 +615,9 @@ class Jobs(Generic[T]):
             self.finished.append((name, error.saying(error.message)))
         self.ready.release()
 
-    def wait(self, patience: float) -> bool:
-        """Whether a job finishes within `patience` seconds."""
-        if ready := self.deadline.wait(self.ready.acquire, patience):
+    def wait(self, at_most: float) -> bool:
+        """Whether a job finishes within `at_most` seconds."""
+        if ready := self.deadline.wait(self.ready.acquire, at_most):
             self.ready.release()
         return ready
 
@@ -667,71 +683,46 @@ def with_retries(attempt: Callable[[], T], deadline: Deadline, when: Callable[[W
     return attempt()
 
 
-class Flight(Generic[T]):
-    """A value that one caller is making and others wait for."""
-
-    def __init__(self) -> None:
-        self.landed = threading.Event()
-        self.outcome: T | WebSearchError | None = None
-
-
 class Cache(Generic[T]):
-    """Recent values, bounded by bytes and age. Callers who want the same missing value share one attempt."""
+    """Recent values, bounded by bytes and age. Callers who want the same missing value take turns, so one makes it."""
 
     def __init__(self, capacity: int, weigh: Callable[[T], int | None]) -> None:
         self.room = capacity
         self.weigh = weigh  # a weight of None means "do not keep"
         self.entries: OrderedDict[object, tuple[T, int, float]] = OrderedDict()
-        self.flights: dict[object, Flight[T]] = {}
-        self.lock = threading.Lock()
+        self.turns: WeakValueDictionary[object, threading.Semaphore] = WeakValueDictionary()
+        self.lock = threading.RLock()
 
     def has(self, key: object) -> bool:
         entry = self.entries.get(key)
         return entry is not None and entry[2] > time.monotonic()
 
     def get(self, key: object, make: Callable[[], T], deadline: Deadline, fresh: bool = False) -> T:
-        while True:
+        turn = threading.Semaphore()
+        if not fresh:
+            with self.lock:
+                turn = self.turns.setdefault(key, turn)
+        deadline.wait(turn.acquire)
+        try:
             with self.lock:
                 if self.has(key) and not fresh:
                     self.entries.move_to_end(key)
                     return self.entries[key][0]
-                if leading := fresh or key not in self.flights:  # an attempt that began earlier is not fresh
-                    self.flights[key] = Flight()
-                flight = self.flights[key]
-            if leading:
-                return self.lead(key, make, flight)
-            deadline.wait(flight.landed.wait)
-            if isinstance(flight.outcome, WebSearchError):
-                raise flight.outcome
-            if flight.outcome is not None:
-                return flight.outcome
-
-    def lead(self, key: object, make: Callable[[], T], flight: Flight[T]) -> T:
-        try:
-            flight.outcome = value = make()
+            value = make()
             with self.lock:
-                if self.flights.get(key) is flight:
+                if fresh or not self.has(key):  # else a fresh one has come meanwhile
                     self.put(key, value, time.monotonic() + CACHE_SECONDS)
             return value
-        except WebSearchError as error:
-            if error.kind not in ("timeout", "cancelled"):  # those are the leader's own: a follower takes over
-                flight.outcome = error
-            raise
         finally:
-            with self.lock:
-                if self.flights.get(key) is flight:
-                    del self.flights[key]
-            flight.landed.set()
+            turn.release()
 
-    def weigh_again(self, key: object) -> None:
-        """For a value that has grown."""
+    def forget(self, key: object) -> None:
         with self.lock:
-            if entry := self.entries.get(key):
-                self.put(key, entry[0], entry[2])
+            if key in self.entries:
+                self.room += self.entries.pop(key)[1]
 
     def put(self, key: object, value: T, until: float) -> None:
-        if key in self.entries:
-            self.room += self.entries.pop(key)[1]
+        self.forget(key)
         if (weight := self.weigh(value)) is None:
             return
         self.room -= weight
@@ -750,13 +741,12 @@ class Cache(Generic[T]):
 class Setting(NamedTuple):
     default: Any  # its type is the setting's type
     help: str
-    variable: str  # if not WEB_SEARCH_ and the name
-    secret: bool  # a secret has no flag, since other users can read a command line
-    span: Span  # the least and the most for a number
+    variable: str = ""  # if not WEB_SEARCH_ and the name
+    secret: bool = False  # a secret has no flag, since other users can read a command line
+    span: Span = (1, 10**8)  # the least and the most for a number
 
 
-def setting(default: T, help: str, variable: str = "", secret: bool = False, span: Span = (1, 10**8)) -> Any:
-    return Setting(default, help, variable, secret, span)
+setting: Any = Setting  # so that Config can give each row the type of its value
 
 
 class Config:
@@ -766,16 +756,16 @@ class Config:
     host: str = setting("127.0.0.1", "address to listen on")
     port: int = setting(9877, "port to listen on", span=(0, 65535))
     token: str = setting("", "bearer token that HTTP clients must send", secret=True)
-    allow_host: tuple[str, ...] = setting((), "further Host header that HTTP clients may send")
-    allow_origin: tuple[str, ...] = setting((), "further browser origin that may call the server")
+    allow_host: Names = setting((), "further Host header that HTTP clients may send")
+    allow_origin: Names = setting((), "further browser origin that may call the server")
     max_chars: int = setting(20_000, "size of one result; a CJK character counts as two", span=(500, 10**8))
     verbose: bool = setting(False, "put queries and whole URLs in the audit lines")
 
     providers: tuple[Any, ...] = setting((), "search providers, in order")
-    index: tuple[str, ...] = setting((), "index file to search and read, or to build")
+    index: Names = setting((), "index file to search and read, or to build")
     max_pages: int = setting(10_000, "most pages that `index` fetches from one site", span=(1, 10**7))
     search_url: str = setting("", "your own engine: a URL with {searchTerms} and, if it has one, {count}")
-    search_paths: tuple[str, ...] = setting((), "where its JSON has things: results=,title=,url=,snippet=,date=")
+    search_paths: Names = setting((), "where its JSON has things: results=,title=,url=,snippet=,date=")
     searxng_url: str = setting("", "your SearXNG", "SEARXNG_URL")
     exa_mcp_url: str = setting("https://mcp.exa.ai/mcp", "Exa's endpoint", "EXA_MCP_URL")
     parallel_mcp_url: str = setting("https://search.parallel.ai/mcp", "Parallel's endpoint", "PARALLEL_MCP_URL")
@@ -788,18 +778,18 @@ class Config:
     brave_api_key: str = setting("", "Brave's key", "BRAVE_API_KEY", secret=True)
     tavily_api_key: str = setting("", "Tavily's key", "TAVILY_API_KEY", secret=True)
 
-    allow_private: tuple[str, ...] = setting((), "private host, .suffix, address or CIDR that may be fetched")
-    only_hosts: tuple[str, ...] = setting((), "fetch nothing but these hosts and their subdomains")
-    block_hosts: tuple[str, ...] = setting((), "never fetch these hosts or their subdomains")
+    allow_private: Names = setting((), "private host, .suffix, address or CIDR that may be fetched")
+    only_hosts: Names = setting((), "fetch nothing but these hosts and their subdomains")
+    block_hosts: Names = setting((), "never fetch these hosts or their subdomains")
     obey_robots: bool = setting(False, "apply robots.txt to single fetches too")
     user_agent: str = setting("", "User-Agent for pages, in place of a browser's")
     headers: str = setting("", "headers for single hosts, one to a line: HOST Name: value", secret=True)
     proxy: str = setting("", "HTTP proxy, in place of HTTPS_PROXY and HTTP_PROXY")
-    no_proxy: tuple[str, ...] = setting((), "host to reach without the proxy, in place of NO_PROXY")
+    no_proxy: Names = setting((), "host to reach without the proxy, in place of NO_PROXY")
     ca_bundle: str = setting("", "certificates to trust besides the system's (PEM)")
     client_cert: str = setting("", "client certificate (PEM), with its key unless --client-key is given")
     client_key: str = setting("", "the client certificate's unencrypted key (PEM)")
-    client_cert_hosts: tuple[str, ...] = setting((), "host that may be shown the client certificate")
+    client_cert_hosts: Names = setting((), "host that may be shown the client certificate")
 
     def __init__(self, readers: Mapping[str, Callable[[bytes], str]] | None = None, **given: Any) -> None:
         """`readers` maps a suffix or a media type to a function that turns such a file into Markdown or HTML."""
@@ -836,18 +826,26 @@ class Config:
 
     def credentials(self) -> Iterator[tuple[str, str]]:
         """Each secret, after the words that introduce it where it is used."""
-        for name in (name for name, row in SETTINGS.items() if row.secret and name != "headers"):
-            yield "Bearer " * (name == "token"), getattr(self, name)
+        yield "Bearer ", self.token
+        for name in SETTINGS:
+            if name.endswith("_api_key"):
+                yield "", getattr(self, name)
+            elif is_url_setting(name):
+                yield from credentials_in_url(getattr(self, name))
         for header in self.host_headers:
             yield from credentials_in_header(header)
-        urls = [getattr(self, name) for name in SETTINGS if is_url_setting(name)]
-        for url in urls + [value for name, value in os.environ.items() if name.lower().endswith("_proxy")]:
-            yield from credentials_in_url(url)
+        for name, value in os.environ.items():
+            if name.lower().endswith("_proxy"):
+                yield from credentials_in_url(value)
 
     @cached_property
     def secrets(self) -> re.Pattern[str]:
         """A secret that is an ordinary word, such as admin, is one only after what introduces it: admin:admin."""
-        found = {lead * bool(ORDINARY_WORD.fullmatch(secret)) + secret for lead, secret in self.credentials() if secret}
+        found = {
+            lead + secret if ORDINARY_WORD.fullmatch(secret) else secret
+            for lead, secret in self.credentials()
+            if secret
+        }
         found = {secret for secret in found if len(secret) >= MIN_SECRET}
         return re.compile("|".join(map(in_any_spelling, sorted(found, key=len, reverse=True))))
 
@@ -891,7 +889,7 @@ def read_setting(name: str, value: Any) -> Any:
         return tuple(dict.fromkeys(paths)) if all(paths) else ()
     default = SETTINGS[name].default
     if isinstance(default, tuple):
-        items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+        items = listed(value)
         return read_list(items) if name not in NEVER_EMPTY or all(map(read_list, items)) else ()
     text = unquoted(str(value))
     if not text or isinstance(default, str):
@@ -930,7 +928,7 @@ def unquoted(text: str) -> str:
 
 def read_list(value: Any) -> tuple[Any, ...]:
     items: list[Any] = []
-    for item in value if isinstance(value, Iterable) and not isinstance(value, str) else [value or ""]:
+    for item in listed(value or ""):
         items += map(unquoted, LIST_ITEM.findall(unquoted(item))) if isinstance(item, str) else [item]
     return tuple(items)
 
@@ -997,7 +995,8 @@ def credentials_in_header(header: HostHeader) -> Iterator[tuple[str, str]]:
         yield "Cookie: ", header.value
     elif SECRET_NAME.search(header.name):
         yield f"{scheme[-1]} " if scheme else f"{header.name}: ", token
-    yield from credentials_among(LIST_ITEM.findall(header.value) if '="' in header.value else ())
+    if '="' in header.value:
+        yield from credentials_among(LIST_ITEM.findall(header.value))
     if scheme == ["Basic"]:
         with suppress(ValueError):
             yield from credentials_in_url(base64.b64decode(token).decode() + "@")
@@ -1277,9 +1276,9 @@ class Robots:
                 groups.setdefault(agent, [])
             elif field.lower() in ("allow", "disallow", "crawl-delay"):
                 after_rule = True
-                for agent in agents if value else ():
+                for agent in agents:
                     groups[agent].append((field.lower(), value))
-        ours = groups.get(NAME, groups.get("*", []))
+        ours = [(field, value) for field, value in groups.get(NAME, groups.get("*", [])) if value]
         delays = [float(value) for field, value in ours if field == "crawl-delay" and SECONDS.fullmatch(value)]
         self.delay = max(delays, default=0)
         self.rules = sorted((self.rule(field, value) for field, value in ours if field != "crawl-delay"), reverse=True)
@@ -1328,13 +1327,13 @@ def url_parts(url: str) -> tuple[list[str], list[tuple[str, str]]]:
     return names, parse_qsl(query.replace(";", "&"), True)
 
 
-def is_order(name: str, verbs: frozenset[str]) -> bool:
+def is_order(name: str, verbs: WordSet) -> bool:
     """Whether a name is one of the verbs, alone or with one more word, as in deleteItem or item_delete."""
     words = [word.lower() for word in URL_WORD.findall(name)]
     return len(words) <= 2 and not verbs.isdisjoint(words)
 
 
-def gives_order(url: str, verbs: frozenset[str]) -> bool:
+def gives_order(url: str, verbs: WordSet) -> bool:
     """Whether one of the verbs is a URL's command, or stands beside an id: ?do=delete, /5/delete, /delete?id=5."""
     names, parameters = url_parts(url)
     *_, before, last = "", "", *names
@@ -1395,7 +1394,6 @@ def without_keys(text: str) -> str:
 CHUNK = 64 * 1024
 CONNECT_SECONDS = 4  # for each address but a host's last, so that a dead IPv6 route does not use up the deadline
 LOOKUP_SECONDS = 2  # behind a proxy, where our own resolver may have no way out
-IDLE_CONNECTIONS = 4  # kept for each provider
 OWN_AGENT = f"{NAME}/{__version__}"
 TLS_REMEDY = (
     "For a company CA or an inspection proxy, give its certificate with --ca-bundle; "
@@ -1436,14 +1434,16 @@ def adapter_class() -> Any:
 
 
 class Connection:
-    """One connection to one site, direct or through a proxy, used by one call at a time."""
+    """One connection to one site, direct or through a proxy, for one request."""
 
-    def __init__(self, url: str, proxy: str, policy: Policy | None, tls: Callable[[str], ssl.SSLContext]) -> None:
+    def __init__(
+        self, url: str, proxy: str, policy: Policy | None, tls: Callable[[str], ssl.SSLContext], deadline: Deadline
+    ):
         self.host, self.port = endpoint_of(proxy or url)
         self.proxy = proxy
         self.policy = policy
-        self.deadline = Deadline()
-        self.twin: socket.socket | None = None  # TLS takes the socket over; through this copy we can still shut it
+        self.deadline = deadline
+        self.duplicate: socket.socket | None = None  # TLS takes the socket over; through this copy we can still shut it
         self.adapter = adapter_class()()
         options: Json = {"ssl_context": tls(url)} if url.startswith("https:") else {}
         if proxy.startswith("https:"):
@@ -1498,29 +1498,24 @@ class Connection:
         remedy = "Check the address and that the server is up; if this network has a proxy, set --proxy."
         raise WebSearchError("network", f"Could not connect to {self.host}:{self.port} ({reason}). {remedy}")
 
-    def watch(self, twin: socket.socket | None) -> None:
+    def watch(self, duplicate: socket.socket | None) -> None:
         with self.deadline.lock:
-            if self.twin:
-                self.twin.close()
-            self.twin = twin
+            if self.duplicate:
+                self.duplicate.close()
+            self.duplicate = duplicate
 
     def abort(self) -> None:
         """Interrupt a connect, a handshake or a read from another thread. Closing the socket would not."""
         import socket
 
         with suppress(OSError):
-            if self.twin:
-                self.twin.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        self.watch(None)
-        self.adapter.pool.close()
-        self.adapter.pool = None
+            if self.duplicate:
+                self.duplicate.shutdown(socket.SHUT_RDWR)
 
     @contextmanager
-    def exchange(self, prepared: Any, deadline: Deadline) -> Iterator[Any]:
+    def exchange(self, prepared: Any) -> Iterator[Any]:
         """Send a request and yield its unread reply. No exception of requests or urllib3 gets past here."""
-        self.deadline = deadline
+        deadline = self.deadline
         deadline.abort = self.abort
         try:
             deadline.check()
@@ -1531,19 +1526,21 @@ class Connection:
             deadline.check()
             raise self.explain(error, endpoint_of(prepared.url)[0]) from None
         finally:
-            with deadline.lock:
-                deadline.abort = None
+            self.watch(None)
+            self.adapter.pool.close()
         deadline.check()  # a read that we interrupted can look like the end of the body
 
     def explain(self, error: BaseException, host: str) -> WebSearchError:
         if isinstance(error, WebSearchError):
             return error
+        import ssl
+
         exceptions = imported("requests").exceptions
         cause = error
         while cause.__context__:
             cause = cause.__context__
         detail = untrusted(str(cause) or type(cause).__name__)
-        if isinstance(error, exceptions.SSLError) or isinstance(cause, imported("ssl").SSLError):
+        if isinstance(error, exceptions.SSLError) or isinstance(cause, ssl.SSLError):
             remedy = "It may not speak TLS: try http://." if NOT_TLS.search(detail) else TLS_REMEDY
             return WebSearchError("tls", f"TLS with {host} failed ({detail}). {remedy}")
         if isinstance(error, exceptions.ProxyError):
@@ -1600,9 +1597,12 @@ def read_reply(url: str, reply: Any, limit: int, deadline: Deadline) -> Response
     status = reply.status_code
     if status == 407:
         raise WebSearchError("proxy", f"The proxy wants a password, or another one (HTTP 407). {PROXY_REMEDY}")
+    headers = {name.lower(): value for name, value in reply.headers.items()}
+    if 300 <= status < 400:
+        return Response(url, status, headers, b"")
     body: Any = io.BytesIO()
     paid = PETTY_MEMORY
-    for chunk in () if 300 <= status < 400 else body_chunks(reply, limit):
+    for chunk in body_chunks(reply, limit):
         if body.tell() + len(chunk) > paid:
             deadline.reserve(2 * PETTY_MEMORY, account=urlsplit(url).netloc)  # twice, for the copy made at the end
             if paid == PETTY_MEMORY:  # mapped memory goes back to the system afterwards; heap memory would not
@@ -1614,7 +1614,7 @@ def read_reply(url: str, reply: Any, limit: int, deadline: Deadline) -> Response
             break
     size = body.tell()
     body.seek(0)
-    return Response(url, status, {name.lower(): value for name, value in reply.headers.items()}, body.read(size))
+    return Response(url, status, headers, body.read(size))
 
 
 def make_tls_context(config: Config, for_proxy: bool, with_certificate: bool) -> ssl.SSLContext:
@@ -1654,9 +1654,7 @@ class Network:
         named = [*config.client_cert_hosts, *(rule.host for rule in config.host_headers)]
         named += [urlsplit(url).netloc.rpartition("@")[2] for url in [*endpoints, *sites]]
         self.certified = HostList(named, "client_cert_hosts", subdomains=False)  # may see the client certificate
-        self.idle: dict[tuple[str, int], list[Connection]] = {}
         self.contexts: dict[tuple[bool, bool], ssl.SSLContext] = {}
-        self.lock = threading.Lock()
         self.tls_lock = threading.Lock()
 
     def tls(self, proxy: str, url: str) -> ssl.SSLContext:
@@ -1698,7 +1696,7 @@ class Network:
             with suppress(WebSearchError):
                 addresses = within(Deadline(LOOKUP_SECONDS, deadline), lambda _: resolve(host, port))
             policy.check_proxied(host, port, addresses)
-        return Connection(url, proxy, policy, partial(self.tls, proxy))
+        return Connection(url, proxy, policy, partial(self.tls, proxy), deadline)
 
     def operator_headers(self, url: str) -> dict[str, str]:
         """The operator's headers for this host. They travel unencrypted only on loopback, or if http:// was named."""
@@ -1718,6 +1716,12 @@ class Network:
         shows_certificate = self.config.client_cert and self.certified.has(*endpoint_of(url))
         return bool(shows_certificate or self.operator_headers(url))
 
+    def objection(self, url: str) -> str:
+        """Why a URL must not be requested, or ''. Without a login, a command or a token only shows a public page."""
+        if gives_order(url, DESTROYING_VERBS) or (self.has_login(url) and is_action(url)):
+            return "the URL has a command, a token or a sign-out, and this tool only reads. Use the page's plain URL."
+        return ""
+
     def prepare(self, request: Request, cookies: Any = None) -> Any:
         headers = {"User-Agent": OWN_AGENT, "Accept-Encoding": "gzip", **request.headers}
         method = "GET" if request.body is None else "POST"
@@ -1730,42 +1734,15 @@ class Network:
     def get_page(self, request: Request, cookies: Any, limit: int, deadline: Deadline) -> Response:
         """Fetch a URL that a caller chose, over a new connection that the policy has checked."""
         prepared = self.prepare(request, cookies)
-        with closing(self.connect(prepared.url, self.policy, deadline)) as connection:
-            with connection.exchange(prepared, deadline) as reply:
-                imported("requests").cookies.extract_cookies_to_jar(cookies, prepared, reply.raw)
-                return read_reply(request.url, reply, limit, deadline)
+        with self.connect(prepared.url, self.policy, deadline).exchange(prepared) as reply:
+            imported("requests").cookies.extract_cookies_to_jar(cookies, prepared, reply.raw)
+            return read_reply(request.url, reply, limit, deadline)
 
     def call_provider(self, request: Request, deadline: Deadline) -> Response:
-        """Call an endpoint that the operator chose. Its address is trusted, and its connection is used again."""
+        """Call an endpoint that the operator chose, and whose address is therefore trusted."""
         prepared = self.prepare(request._replace(headers={**request.headers, **self.operator_headers(request.url)}))
-        with self.lock:
-            idle = self.idle.setdefault(endpoint_of(prepared.url), [])
-            kept = idle.pop() if idle else None
-        if kept:
-            try:
-                return self.call_over(kept, prepared, idle, deadline)
-            except WebSearchError as error:
-                if error.kind not in ("network", "tls"):  # else the other side may have dropped it while it was idle
-                    raise
-        return self.call_over(self.connect(prepared.url, None, deadline), prepared, idle, deadline)
-
-    def call_over(self, connection: Connection, prepared: Any, idle: list[Connection], deadline: Deadline) -> Response:
-        with ExitStack() as unless_kept:
-            unless_kept.callback(connection.close)
-            with connection.exchange(prepared, deadline) as reply:
-                response = read_reply(prepared.url, reply, MAX_DOWNLOAD, deadline)
-                reusable = reply.raw.version == 11 and response.headers.get("connection", "").lower() != "close"
-            with self.lock:
-                if reusable and response.status == 200 and len(idle) < IDLE_CONNECTIONS:
-                    idle.append(connection)
-                    unless_kept.pop_all()
-        return response
-
-    def close(self) -> None:
-        with self.lock:
-            for idle in self.idle.values():
-                while idle:
-                    idle.pop().close()
+        with self.connect(prepared.url, None, deadline).exchange(prepared) as reply:
+            return read_reply(prepared.url, reply, MAX_DOWNLOAD, deadline)
 
 
 def retry_after(headers: Headers) -> float:
@@ -1799,7 +1776,7 @@ HTTP_ADVICE = {
 
 
 def is_challenge(response: Response) -> bool:
-    return response.headers.get("cf-mitigated", "").lower() == "challenge"
+    return response.header("cf-mitigated").lower() == "challenge"
 
 
 def redirect_target(response: Response) -> str:
@@ -1827,6 +1804,7 @@ class Downloader:
         self.network = network
         self.agent = agent
         self.obey_robots = obey_robots
+        self.objection: Callable[[str], str] = network.objection
         self.refresh = refresh  # tells where a page's own content sends its reader
         self.robots_files: Cache[Robots] = Cache(4 * MB, lambda robots: 1000 + 200 * len(robots.rules))
 
@@ -1871,12 +1849,6 @@ class Downloader:
         if self.obey_robots and not self.robots(url, deadline).allows(url):
             reason = "the site's robots.txt disallows this page."
             raise WebSearchError("refused", f"Refused: {reason}", is_withdrawn=not detoured)
-
-    def objection(self, url: str) -> str:
-        """Why a URL must not be requested, or ''. Without a login, a command or a token only shows a public page."""
-        if gives_order(url, DESTROYING_VERBS) or (self.network.has_login(url) and is_action(url)):
-            return "the URL has a command, a token or a sign-out, and this tool only reads. Use the page's plain URL."
-        return ""
 
     def robots(self, url: str, deadline: Deadline) -> Robots:
         address = urljoin(url, "/robots.txt")
@@ -1939,7 +1911,7 @@ class Node:
         self.children: Items = []
         self.is_block = tag in BLOCK_TAGS  # later also true if it is styled as a block, or holds one
         self.parsed: dict[str, str] | None = None
-        self.traits: tuple[str, ...] = ()  # the rows of SPELLINGS that apply to it
+        self.traits: Names = ()  # the rows of SPELLINGS that apply to it
 
     def attributes(self) -> dict[str, str]:
         if self.parsed is None:
@@ -2026,8 +1998,8 @@ class Document:
         scripts = [node.text() for node in self.found["script"] if "ld+json" in node.source]
         values = [parse_json(script.replace("\n", " ")) for script in scripts]
         for value in values:
-            inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-            values += [item for item in inner if isinstance(item, (dict, list))]
+            if isinstance(value, (dict, list)):
+                values += value.values() if isinstance(value, dict) else value
         return [value for value in values if isinstance(value, dict)]
 
     def record(self, *keys: str) -> str:
@@ -2160,7 +2132,7 @@ def gather_line(node: Node, pieces: list[str]) -> None:
 def code_text(node: Node) -> str:
     pieces: list[str] = []
     gather_code(node, pieces)
-    return visible("".join(pieces).replace(BREAK, "\n")).replace("\xa0", " ").lstrip("\n").rstrip()
+    return visible("".join(pieces)).replace("\xa0", " ").lstrip("\n").rstrip()
 
 
 # ======================================================================================================================
@@ -2332,26 +2304,18 @@ def spell_picture(node: Node, parent: Node) -> None:
         node.children = [element("img", alt=node.get("aria-label"))]
 
 
-def spell_options(node: Node, parent: Node) -> None:
-    options = [inner for inner in node.descendants() if inner.tag == "option"]
-    texts = [option.text().strip() + (" (chosen)" if option.has("selected") else "") for option in options]
-    node.children = [f" [{' / '.join(texts)}] "]
-
-
 def spell_drawing(node: Node, parent: Node) -> None:
     """The words in a drawing are kept. An icon becomes a picture that only an otherwise empty cell will show."""
-    if parent.tag not in ("p", "figure") and not node.elements():
+    if parent.tag not in ("p", "figure") and not node.elements():  # as most are
         rewrite(node, "icon")
         return
-    parts = list(node.descendants())
-    words = " ".join([part.text() for part in parts if part.tag in ("text", "foreignobject")]).strip()
-    title = "".join([part.text() for part in parts if part.tag == "title"][:1])
-    before = parent.children[-2] if len(parent.children) > 1 else ""
-    is_in_text = parent.tag == "figure" or (parent.tag == "p" and isinstance(before, str) and before.strip())
-    if words or (is_in_text and node.get("aria-hidden") != "true" and "icon" not in node.source):
+    words = " ".join([part.text() for part in node.descendants() if part.tag in ("text", "foreignobject")]).strip()
+    title = (node.find("title") or Node("title")).text()
+    is_in_text = parent.tag == "figure" or (parent.tag == "p" and parent.children[0] is not node)
+    if words or (is_in_text and "icon" not in node.source and "aria-hidden" not in node.source):
         rewrite(node, VERBATIM, GAP, f"[drawing: {node.get('aria-label') or title} {words}".strip(": ") + "]", GAP)
     else:
-        rewrite(node, "icon", *([element("icon", alt=title)] if title else []))
+        rewrite(node, "icon", element("icon", alt=title))
 
 
 def spell_email(node: Node, parent: Node) -> None:
@@ -2367,16 +2331,6 @@ def drop_shrunk(node: Node, parent: Node) -> None:
     for child in node.elements():
         if "class" not in child.source and "font-size" not in child.source:
             drop_shrunk(child, node)
-
-
-ARIA_TAGS = by_word(
-    {"table": "table grid", "tbody": "rowgroup", "tr": "row", "td": "cell gridcell", "th": "columnheader rowheader"}
-)
-
-
-def take_role(node: Node, parent: Node) -> None:
-    if node.tag in ("div", "span") and node.get("role") in ARIA_TAGS:
-        rewrite(node, ARIA_TAGS[node.get("role")], *node.children)
 
 
 def set_as_block(node: Node, parent: Node) -> None:
@@ -2399,7 +2353,6 @@ def set_children_apart(node: Node, parent: Node) -> None:
 
 
 NOT_IN_CODE = (*HEADINGS, "p", "pre", "table", "ul", "img")
-SOURCE_BREAK = pattern(r"\n[ \t\n]*")
 
 
 def take_as_code(node: Node, parent: Node) -> None:
@@ -2409,32 +2362,13 @@ def take_as_code(node: Node, parent: Node) -> None:
     is_named = node.tag == "div" and not node.find("a") and ("code" in node.source or "whitespace-pre" in node.source)
     keeps_space = ";white-space:pre" in node.style()
     if node.elements() and "\n" in plain_text(node.children):
-        if not keeps_space:
-            drop_source_breaks(node)
+        if not keeps_space:  # boxes or <br> make the lines, and the source's own line ends do not show
+            node.children = [item.strip("\n") if isinstance(item, str) else item for item in node.children]
         take_as_listing(node, parent)
     elif (is_named or keeps_space) and "\n" in node.text().strip():
         take_as_listing(node, parent)
     elif node.tag in CODE_TAGS and getattr(parent.children[-2:][0], "tag", "") in CODE_TAGS:
         parent.children.insert(-1, GAP)
-
-
-def drop_source_breaks(node: Node) -> None:
-    """Where boxes or <br> make the lines, a line end in the source is a space at most."""
-    before: Item = Node("br")
-    for place, item in enumerate(node.children):
-        if isinstance(item, str):
-            starts_line = isinstance(before, Node) and (before.tag == "br" or before.is_block)
-            node.children[place] = SOURCE_BREAK.sub("" if starts_line and item.startswith("\n") else " ", item)
-        else:
-            drop_source_breaks(item)
-        before = item
-
-
-def keep_lines(node: Node, parent: Node) -> None:
-    """Line ends in the source are shown as such."""
-    if node.tag not in CODE_TAGS and not node.find(*NOT_IN_CODE):
-        for inner in (node, *node.descendants()):
-            inner.children = [item.replace("\n", BREAK) if isinstance(item, str) else item for item in inner.children]
 
 
 def take_as_listing(node: Node, parent: Node) -> None:
@@ -2443,14 +2377,13 @@ def take_as_listing(node: Node, parent: Node) -> None:
 
 Spelling = Callable[[Node, Node], None]
 SPELLINGS: dict[str, Spelling] = {
-    "role": take_role,
     "shrunk": drop_shrunk,
     "code": take_as_code,
     "listing": take_as_listing,
-    "lines": keep_lines,
     "block": set_as_block,
     "row": set_children_apart,
     "apart": set_apart,
+    "spoken": set_apart,
     "math": spell_math,
     "formula": spell_drawn_formula,
     "script": note_script,
@@ -2460,7 +2393,6 @@ SPELLINGS: dict[str, Spelling] = {
     "aside": partial(enclose, "(", ")"),
     "input": spell_input,
     "picture": spell_picture,
-    "options": spell_options,
     "drawing": spell_drawing,
     "email": spell_email,
 }
@@ -2475,14 +2407,13 @@ TAG_TRAITS = by_word(
         "quote": "q",
         "aside": "rt",
         "input": "input",
-        "options": "select",
+        "block": "option",
         "drawing": "svg",
     }
 )
 STYLE_TRAITS = {
     "shrunk": pattern(r";font-size:0(?:\.0+)?[a-z%]*;"),
     "code": pattern(r";white-space:pre;|;font(?:-family)?:[^;]*(?:mono(?:space)?\b|courier|consolas|menlo)"),
-    "lines": pattern(r";white-space:(?:pre-line|pre-wrap|break-spaces);"),
     "struck": pattern(r";text-decoration[a-z-]*:[^;]*line-through"),
     "script": pattern(
         r";vertical-align:su[bp]|^(?=.*;font-size:).*;(?:vertical-align:(?:top|text-top|[1-9]\d%)|top:-)"
@@ -2509,14 +2440,17 @@ CLASS_TRAITS = by_word(
     }
 )
 ROLE_TRAITS = by_word(
-    {"role": " ".join(ARIA_TAGS), "tab": "tab", "tabpanel": "tabpanel", "formula": "math", "picture": "img"}
+    {
+        "tab": "tab",
+        "tabpanel": "tabpanel",
+        "formula": "math",
+        "picture": "img",
+        "apart": "cell gridcell columnheader rowheader",
+    }
 )
 
 OPENERS = ("aria-controls", "data-target", "data-bs-target", "popovertarget", "aria-expanded")
-NOTE_ATTRIBUTES = ("data-bs-content", "data-tippy-content", "data-tooltip")  # their text opens on a click
-ATTRIBUTE_TRAITS = by_word(
-    {"formula": " ".join(TEX_ATTRIBUTES), "opener": " ".join(OPENERS), "note": " ".join(NOTE_ATTRIBUTES)}
-)
+ATTRIBUTE_TRAITS = by_word({"formula": " ".join(TEX_ATTRIBUTES), "opener": " ".join(OPENERS)})
 INVISIBLE_STYLE = pattern(r";display:none;|;visibility:(?:hidden|collapse);|;(?:left|top|text-indent):-(?:\d{4}|999)")
 NO_EXTENT = pattern(r";(?:max-)?(?:height|width):[01](?:px)?;")
 NO_OPACITY = pattern(r";opacity:0(?:\.0+)?%?;")
@@ -2552,11 +2486,11 @@ def is_hidden(node: Node) -> bool:
 
 
 @lru_cache(1000)
-def style_traits(style: str) -> tuple[str, ...]:
+def style_traits(style: str) -> Names:
     return tuple(trait for trait, rule in STYLE_TRAITS.items() if rule.search(style))
 
 
-def traits_of(node: Node) -> tuple[str, ...]:
+def traits_of(node: Node) -> Names:
     """What an element's attributes make of it, whatever its tag."""
     spaced = node.source.lower().replace('"', " ").replace("'", " ").replace("=", " ")
     words = TRAIT_WORDS.intersection(spaced.split())
@@ -2564,7 +2498,8 @@ def traits_of(node: Node) -> tuple[str, ...]:
         return ()
     attributes = node.attributes()
     traits = [ROLE_TRAITS.get(attributes.get("role", "")), *map(CLASS_TRAITS.get, attributes.get("class", "").split())]
-    traits += style_traits(node.style()[:2000]) if "style" in words else ()
+    if "style" in words:
+        traits += style_traits(node.style()[:2000])
     traits += [ATTRIBUTE_TRAITS[name] for name in attributes if name in ATTRIBUTE_TRAITS]
     if "tab" in attributes.get("for", ""):
         traits.append("tab")
@@ -2610,7 +2545,6 @@ IMPLIED_ENDS = {
 
 PAGE_MARGIN = pattern(r"(?i)(?:^| )(?:header|nav|navbar|aside|sidebar|footer)(?: |$)")
 ACCORDION_REACH = 4  # elements from a button that expands something to the panel that it opens
-SIGN_OF_FRACTION = pattern("^[+/]$")  # a bar that only a style sheet draws is spoken
 MIN_HIDDEN_PAGE = 1000  # characters
 
 
@@ -2621,11 +2555,9 @@ NAMES_A_STRETCH = pattern(r"(?i)highl|\bhit\b|drop-?cap|initial|textrun|^(?:c\d+
 
 
 def only_sets_type(node: Node) -> bool:
-    if "hidden" in node.traits or (node.tag == "a" and not node.has("href") and not node.has("class")):
-        return True
     if node.has("class"):
         return bool(NAMES_A_STRETCH.search(node.get("class")))
-    return node.tag in TYPE_TAGS or node.has("style") or node.has("lang")
+    return node.tag in TYPE_TAGS or node.has("style") or node.has("lang") or node.has("id")
 
 
 class TreeBuilder(HTMLParser):
@@ -2641,9 +2573,8 @@ class TreeBuilder(HTMLParser):
         self.outer: list[int] = [0]  # the place that each open element took over in `innermost`
         self.last_text = ""
         self.since_text = [self.document.root]  # the element that holds the last text, and those that started since
-        self.known: dict[str, tuple[str, ...]] = {"": ()}  # traits by attribute text, which a page repeats a lot
+        self.known: dict[str, Names] = {"": ()}  # traits by attribute text, which a page repeats a lot
         self.controlled: set[str] = set()  # the ids of what a button shows or hides
-        self.spoken: dict[Node, Node] = {}  # words for screen readers, and the icon that stands in their place
         self.panel_due = 0  # up to this element, a hidden one is the panel of the last button that expands something
 
     def handle_starttag(self, tag: str, attrs: object) -> None:
@@ -2737,7 +2668,7 @@ class TreeBuilder(HTMLParser):
 
     def spell(self, node: Node, parent: Node) -> None:
         for trait in node.traits:
-            if trait in SPELLINGS and not (trait in ("code", "lines") and self.innermost.get("pre")):
+            if trait in SPELLINGS and not (trait == "code" and self.innermost.get("pre")):
                 self.deadline.check()
                 SPELLINGS[trait](node, parent)
 
@@ -2748,7 +2679,7 @@ class TreeBuilder(HTMLParser):
         while len(self.open) > place:
             self.end_element()
 
-    def judge(self, node: Node, traits: tuple[str, ...]) -> bool:
+    def judge(self, node: Node, traits: Names) -> bool:
         """Give an element its traits, and tell whether a reader sees it."""
         own = TAG_TRAITS.get(node.tag)
         node.traits = (own, *traits) if own and own not in traits else traits
@@ -2761,18 +2692,17 @@ class TreeBuilder(HTMLParser):
             return True
         return node.tag not in UNSEEN_TAGS or self.is_exception(node)
 
-    def heed_traits(self, node: Node, traits: tuple[str, ...]) -> bool:
+    def heed_traits(self, node: Node, traits: Names) -> bool:
         """Note what its attributes say, and tell whether they let it be seen."""
-        if "spoken" in traits and node.tag not in CELLS:  # for screen readers alone, but it may name an icon
-            self.spoken[node] = Node("icon")
-            self.open[-1].children.append(self.spoken[node])
+        if "spoken" in traits and not self.nearest(CELLS) and node.tag not in CELLS:
+            self.open[-1].children.append(GAP)  # it is for screen readers alone, but in a table it may name an icon
             return False
         if "hidden" in traits and node.tag != "main" and not self.can_be_opened(node):
             self.document.found["hidden"].append(node)
             if node.tag in CELLS and "visibility" in node.source:  # it still takes its column
                 self.open[-1].children.append(Node("td"))
             return False
-        for trait in {"tab", "tabpanel", "shrunk", "note"}.intersection(traits):
+        for trait in {"tab", "tabpanel", "shrunk"}.intersection(traits):
             self.document.found[trait].append(node)
         if "opener" in traits:
             self.note_opener(node)
@@ -2802,7 +2732,8 @@ class TreeBuilder(HTMLParser):
         """Whether a hidden element is shown. Pop-ups and menus belong to the full page alone, unlike notes."""
         opens = OPENS_BESIDE.search(f"{node.get('role')} {node.get('class')} {node.get('id')}")
         if opens and (self.full_page or opens[0].lower().endswith("note")):
-            node.traits += () if node.is_block else ("aside", "apart")
+            if not node.is_block:
+                node.traits += ("aside", "apart")
             return True
         if opens or not node.is_block:
             return node.get("id") in self.controlled
@@ -2814,13 +2745,8 @@ class TreeBuilder(HTMLParser):
         self.close_to(1)
         document = self.document
         self.spell(document.root, document.root)
-        for words, icon in self.spoken.items():
-            icon.source = element("icon", alt=one_line(words.text(), 30)).source
-            icon.children += SIGN_OF_FRACTION.findall(words.text())
         for node in (node for tag in EMBEDS for node in document.found[tag]):
             mark_embed(node, document.base(url))
-        for node in document.found["note"] if self.full_page else ():
-            node.children += [f" ({one_line(text, 2000)})" for text in map(node.get, NOTE_ATTRIBUTES) if text]
         show_hidden_page(document)
         label_tabs(document.found["tab"], document.found["tabpanel"])
         return document
@@ -2829,14 +2755,16 @@ class TreeBuilder(HTMLParser):
 def mark_embed(node: Node, base: str) -> None:
     """What we cannot render leaves its address."""
     inner = node.find("source") or node
-    address = join_url(base, node.get("data-src") or node.get("src") or node.get("data") or inner.get("src") or "data:")
+    address = join_url(
+        base, node.get("data-src") or node.get("src") or node.get("data") or inner.get("src") or "about:srcdoc"
+    )
     is_seen = min(node.number("width", 9), node.number("height", 9)) > 1 and len(address) < 500
     is_seen &= node.tag != "video" or not node.has("muted") or node.has("controls")  # else it is a moving background
     label = f"{node.tag.removeprefix('amp-').replace('iframe', 'frame')}: {node.get('title')}"
-    if is_seen and address and not address.startswith(("data:", "about:", "javascript:", "blob:")):
+    if is_seen and (
+        node.has("srcdoc") or (address and not address.startswith(("data:", "about:", "javascript:", "blob:")))
+    ):
         node.children = [element(VERBATIM, [GAP, visible(f"[{label} {quote(address, URL_SAFE + '#')}]"), GAP])]
-    elif is_seen and node.get("srcdoc"):
-        node.children = [GAP, f"[{label} {one_line(unescape_closed(ANY_TAG.sub(' ', node.get('srcdoc'))), 2000)}]", GAP]
     elif node.tag != "object":
         node.children = []
 
@@ -2976,7 +2904,9 @@ class Box:
         self.parent = parent
         self.first = first
         self.end = first
-        self.link: Node | None = node if node.tag == "a" and node.has("href") else parent.link if parent else None
+        self.link: Node | None = parent.link if parent else None
+        if node.tag == "a" and node.has("href"):
+            self.link = node
 
 
 class Block:
@@ -3055,14 +2985,10 @@ def icon_label(cell: Node) -> str:
 
 def flatten(cell: Node) -> None:
     """Spell out the lists, tables and icons in a cell, since a cell is written as running text."""
-    outer: dict[Node, str] = {}  # the marker of the item that a list stands in, so that 1. in 2. reads 2.1.
     for node in list(cell.descendants()):
         if node.tag in ("ol", "ul"):
-            for item, own in list_markers(node).items():
-                marker = outer.get(node, "")[-20:].rstrip() + own
-                outer |= dict.fromkeys(item.elements(), marker)
-                first = next((child for child in item.children[:1] if isinstance(child, Node) and child.is_block), item)
-                first.children.insert(0, marker)
+            for item, marker in list_markers(node).items():
+                item.children = [marker, *unwrapped(item)]
         elif node.tag == "tr":
             node.children = [item for inner in node.elements() for item in ("; ", *unwrapped(inner))][1:]
     if not cell.has_text():  # a tick must not read as a blank
@@ -3270,7 +3196,7 @@ def weight_table() -> dict[str, tuple[float, float]]:
     return {name: (float(a), float(b)) for name, a, b in zip(*[iter(WEIGHTS.split())] * 3)}
 
 
-def cues_of(node: Node) -> tuple[frozenset[str], str]:
+def cues_of(node: Node) -> tuple[WordSet, str]:
     """An element's cues, and its kind: its tag with its first class, less any number."""
     names = [node.tag]
     kind = node.tag
@@ -3284,7 +3210,7 @@ def cues_of(node: Node) -> tuple[frozenset[str], str]:
     return cues - {"sidebar", "hidden", "footer"} if "callout" in cues else cues, kind
 
 
-def content_marks(node: Node) -> tuple[str, ...]:
+def content_marks(node: Node) -> Names:
     return node.tag, node.get("role"), node.get("itemprop")
 
 
@@ -3307,7 +3233,7 @@ def headline_of(blocks: Sequence[Block], title: str) -> int:
 
 
 # Where a box stands: its own and its ancestors' cues, and a hash of its path of tags and classes.
-Place = tuple[frozenset[str], int]
+Place = tuple[WordSet, int]
 
 
 class Survey:
@@ -3346,7 +3272,7 @@ class Survey:
     def place_boxes(self) -> dict[Box | None, Place]:
         totals = [0, *accumulate(self.sizes)]
         places: dict[Box | None, Place] = {None: (frozenset(), 0)}
-        known: dict[str, tuple[frozenset[str], str]] = {}
+        known: dict[str, tuple[WordSet, str]] = {}
         for box in self.boxes:
             cues, path = places[box.parent]
             if (key := box.node.tag + box.node.source) not in known:
@@ -3358,7 +3284,7 @@ class Survey:
             places[box] = (cues, hash((path, kind)))
         return places
 
-    def is_frame(self, box: Box, cues: frozenset[str], share: float) -> bool:
+    def is_frame(self, box: Box, cues: WordSet, share: float) -> bool:
         """Whether a box frames the content, so that a class such as has-sidebar says nothing of what is inside."""
         if box.node.tag == "main" or box.first <= self.headline < box.end:
             return True
@@ -3868,14 +3794,6 @@ def code_span(node: Node) -> str:
     return "<br>".join(shielded(backticks(line, 1) + line + backticks(line, 1)) for line in padded)
 
 
-def has_picture_as_word(items: Sequence[Item]) -> bool:
-    """Whether a picture stands in the middle of a sentence."""
-    for before, item in zip(items, items[1:-1]):
-        if isinstance(item, Node) and item.tag == "img" and isinstance(before, str) and before.rstrip()[-1:].isalnum():
-            return True
-    return False
-
-
 class MarkdownWriter(TextWriter):
     QUOTE = "> "
 
@@ -3909,7 +3827,8 @@ class MarkdownWriter(TextWriter):
         if card and block.text and (node.tag in HEADINGS or card is not self.last_card):
             items = [element("a", items, href=card.get("href"))]
             self.last_card = card
-        self.needs_pictures = "equation" in node.source or "formula" in node.source or has_picture_as_word(items)
+        is_sentence = node.tag == "p" and all(isinstance(item, str) and item.strip() for item in (items[0], items[-1]))
+        self.needs_pictures = is_sentence or "equation" in node.source or "formula" in node.source
         html = self.clean_html(items)
         if node.tag in HEADINGS and block.text:
             return CLOSING_HASHES.sub(r"\\", self.convert(f"<{node.tag}>{html.replace('<br>', ' ')}"))
@@ -3953,7 +3872,8 @@ class MarkdownWriter(TextWriter):
         tag = node.tag
         if tag in EMPHASIS and not is_label:
             text = raw_text(node.children, partial(self.spell, slots, is_label)).replace("\16", "").replace("\17", "")
-            return in_place_of(text, EMPHASIS[tag] + text.strip(EDGES) + EMPHASIS[tag])
+            core = text.strip(EDGES)
+            return in_place_of(text, core and EMPHASIS[tag] + core + EMPHASIS[tag])
         html = ""
         if (tag == "a" or tag in CODE_TAGS) and not is_label:
             html = self.link(node)
@@ -4332,7 +4252,7 @@ def add_item(items: Items, item: Item) -> None:
 
 
 class XmlReader:
-    DROPPED: frozenset[str] = frozenset()
+    DROPPED: WordSet = frozenset()
     SIGNS: Mapping[str, str] = {}  # elements that stand for a character
     HAS_BARE_TEXT = False  # whether text stands between elements, or only in those made for it
 
@@ -4414,7 +4334,7 @@ def digits(number: float, places: str) -> str:
 
 
 @lru_cache(1000)
-def format_parts(section: str) -> tuple[list[tuple[str, ...]], str]:
+def format_parts(section: str) -> tuple[list[Names], str]:
     """A section's parts, and its unquoted signs."""
     parts = FORMAT_PART.findall(GROUPING_SIGN.sub(",", section))
     return parts, "".join([part[4] or part[3][:1] for part in parts]).lower().replace("g", "")
@@ -4430,8 +4350,11 @@ def shown_number(stored: str, code: str | None, epoch: datetime) -> str:
     if not code or not abs(number) < 1e100 or FORMAT_CONDITION.search(code):
         return plain
     sections = code[:255].split(";")  # for what is positive, negative and zero
-    place = 0 if number > 0 else 1 if number else 2
-    section = sections[place if place < len(sections) and "@" not in sections[place] else 0]
+    section = sections[0]
+    if number < 0 and sections[1:] and "@" not in sections[1]:
+        section = sections[1]
+    elif number == 0 and sections[2:]:
+        section = sections[2]
     parts, signs = format_parts(section)
     if not set(signs).isdisjoint("ymdhs"):
         is_date = "y" in signs or "d" in signs
@@ -4520,6 +4443,7 @@ class OpenXmlReader(XmlReader):
             self.main = self.relations("")["officeDocument"]
         self.links = self.relations(self.main)  # of the part being read
         self.description = ""  # of the last drawing
+        self.has_bullets = False  # in the shape being read, unless a paragraph says otherwise
 
     def part(self, kind: str) -> Element:
         """The part that a relationship's id or type leads to."""
@@ -4540,7 +4464,7 @@ class OpenXmlReader(XmlReader):
         self.counts.clear()
         return self.inside(xml)
 
-    def drawn_paragraph(self, xml: Element, label: str = "") -> Items:
+    def on_p(self, xml: Element) -> Items:
         """A paragraph of a shape. Its numbers start again after one that has none."""
         depth = integer(value_at(xml, "pPr", "lvl"))
         if not (children := self.inside(xml)):
@@ -4552,11 +4476,9 @@ class OpenXmlReader(XmlReader):
         number = next_label(self.counts[""], {depth: level}, depth)
         if not kind:
             del self.counts[""][depth]
-            number = "-" if has(xml, "pPr/buChar") else "" if has(xml, "pPr/buNone") else label
+            is_bulleted = has(xml, "pPr/buChar") or (self.has_bullets and not has(xml, "pPr/buNone"))
+            number = "-" if is_bulleted else ""
         return paragraph(children, "p", number, depth)
-
-    def on_p(self, xml: Element) -> Items:
-        return self.drawn_paragraph(xml)
 
     def on_r(self, xml: Element) -> Items:
         """A run of a shape's text."""
@@ -4623,7 +4545,7 @@ class OpenXmlReader(XmlReader):
 
     def on_relIds(self, xml: Element) -> Items:
         """A SmartArt diagram."""
-        return [item for text in self.part(attribute(xml, "dm")).iter("p") for item in self.drawn_paragraph(text)]
+        return [item for text in self.part(attribute(xml, "dm")).iter("p") for item in OpenXmlReader.on_p(self, text)]
 
 
 SLIDE_NUMBERS = {"alphaLc": "a", "alphaUc": "A", "romanLc": "i", "romanUc": "I"}
@@ -4731,7 +4653,7 @@ class WordReader(OpenXmlReader):
         for settings in (self.styled(value_at(xml, "rPr/rStyle"), "rPr"), xml.find("rPr")):
             if settings is not None:
                 marks |= {mark.tag: mark for mark in settings}
-        is_field_code = self.fields and not self.fields[-1].endswith("\n") and not has(xml, "fldChar")
+        is_field_code = bool(self.fields) and not self.fields[-1].endswith("\n") and not has(xml, "fldChar")
         items = self.inside(xml)  # even if hidden, since it may end a field
         if not items or is_field_code or is_on(marks.get("vanish")):
             return []
@@ -4794,8 +4716,6 @@ def linked_by(field: str, items: Items) -> Items:
 class SlidesReader(OpenXmlReader):
     """Shapes come in the file's order, which is the order for screen readers. No other keeps columns together."""
 
-    bullet = ""  # in the shape being read, unless a paragraph says otherwise
-
     def read(self) -> Document:
         items: Items = []
         parts = [self.links.get(attribute(row, "id"), "") for row in self.tree(self.main).findall("sldIdLst/sldId")]
@@ -4814,17 +4734,14 @@ class SlidesReader(OpenXmlReader):
     @staticmethod
     def role(shape: Element) -> str:
         holder = child_at(shape, "nvSpPr/nvPr/ph")
-        return "" if holder is None else holder.get("type", "obj")
+        return "" if holder is None else holder.get("type", "body").replace("obj", "body")
 
     def on_sp(self, xml: Element) -> Items:
         role = self.role(xml)
-        self.bullet = "-" if role == "obj" else ""
+        self.has_bullets = role == "body"
         items = [] if role in ("title", "ctrTitle", "sldNum") else self.inside(xml)
-        self.bullet = ""
+        self.has_bullets = False
         return [element("div", items)]
-
-    def on_p(self, xml: Element) -> Items:
-        return self.drawn_paragraph(xml, self.bullet)
 
 
 @lru_cache(20_000)
@@ -5404,7 +5321,7 @@ class Reading(NamedTuple):
     notes: list[str]  # what a reader has to say of it
 
     def text(self) -> str:
-        text = decode(self.response.body, self.response.headers.get("content-type", ""), self.notes)
+        text = decode(self.response.body, self.response.header("content-type"), self.notes)
         return without_keys(text) if self.response.has_login else text
 
 
@@ -5435,26 +5352,13 @@ def obstacle_in(document: Document, words: str) -> str:
     return "javascript" if scripted and is_shell else ""
 
 
-def embedded_articles(document: Document) -> str:
-    """The pieces of HTML in the JSON that a script-only page carries, in scripts or in attributes of hidden boxes."""
-    values: list[Any] = [node.text() for node in document.found["script"]]
-    values += [value for node in document.found["hidden"] for value in map(node.get, node.attributes())]
-    for value in values:
-        if isinstance(value, str) and value.lstrip().startswith("{"):
-            values.append(parse_json(value))
-        elif isinstance(value, (dict, list)):
-            values += value.values() if isinstance(value, dict) else value
-    return "".join({text: 0 for text in values if isinstance(text, str) and text.startswith("<") and "</p>" in text})
-
-
 def sparse_page(page: Page, document: Document, words: str, deadline: Deadline) -> Page:
     """A page that shows next to nothing: name the reason, and add what its metadata has."""
     if obstacle := obstacle_in(document, words):
         page = page._replace(obstacle=obstacle, notes=(OBSTACLES[obstacle], *page.notes))
     stated = document.record("articleBody").replace("\n", "<br>")
     if not stated and (obstacle == "javascript" or not words):
-        stated = embedded_articles(document) or document.record("text", "description")
-        stated = stated or document.meta("og:description", "description")
+        stated = document.record("text", "description") or document.meta("og:description", "description")
     stated = plain_text([parse_html(well_formed(stated), "", deadline).root])
     if len(stated) <= len(words):
         return page
@@ -5734,25 +5638,26 @@ def read_pdf(reading: Reading) -> Page:
     )
 
 
-def image_size(media: str, data: bytes) -> tuple[int, int]:
-    def number(start: int, length: int, order: Any = "little") -> int:
-        return int.from_bytes(data[start : start + length], order)
+# For each kind of WebP: where its sizes start, their bits, and the bit at which the height starts.
+WEBP_SIZES = {b"VP8 ": (26, 14, 16), b"VP8L": (21, 14, 14), b"VP8X": (24, 24, 24)}
 
+
+def image_size(media: str, data: bytes) -> Sequence[int]:
+    data += bytes(30)  # so that one which is cut short has a size of 0
     if media == "image/png":
-        return number(16, 4, "big"), number(20, 4, "big")
+        return struct.unpack_from(">II", data, 16)
     if media == "image/gif":
-        return number(6, 2), number(8, 2)
+        return struct.unpack_from("<HH", data, 6)
     if media == "image/webp":
-        return {
-            b"VP8 ": (number(26, 2) & 0x3FFF, number(28, 2) & 0x3FFF),
-            b"VP8L": ((number(21, 4) & 0x3FFF) + 1, (number(21, 4) >> 14 & 0x3FFF) + 1),
-            b"VP8X": (number(24, 3) + 1, number(27, 3) + 1),
-        }.get(data[12:16], (0, 0))
+        start, width, height = WEBP_SIZES.get(data[12:16], (0, 0, 0))
+        bits = int.from_bytes(data[start : start + 6], "little")
+        extra = 0 if start == 26 else 1  # the newer kinds store one less
+        return bits % 2**width + extra, (bits >> height) % 2**width + extra
     at = 2
     while at + 9 < len(data) and data[at] == 0xFF:  # step through JPEG's segments to the frame header
         if data[at + 1] in (0xC0, 0xC1, 0xC2):
-            return number(at + 7, 2, "big"), number(at + 5, 2, "big")
-        at += 1 if data[at + 1] == 0xFF else 2 + number(at + 2, 2, "big")
+            return struct.unpack_from(">HH", data, at + 5)[::-1]
+        at += 1 if data[at + 1] == 0xFF else 2 + data[at + 2] * 256 + data[at + 3]
     return 0, 0
 
 
@@ -5825,15 +5730,17 @@ def suffix_of(url: str) -> str:
 
 
 def label_of(response: Response) -> str:
-    return response.headers.get("content-type", "").partition(";")[0].strip().lower()
+    return response.header("content-type").partition(";")[0].strip().lower()
 
 
 def opening_of(body: bytes) -> str:
     if body.startswith(b"PK\3\4"):
-        with suppress(Exception):  # a damaged zip is then known by its suffix, and its reader names the damage
-            archive = imported("zipfile").ZipFile(io.BytesIO(body))
-            entry = archive.getinfo("mimetype" if "mimetype" in archive.namelist() else "[Content_Types].xml")
-            return "PK" + str(archive.open(entry).read(MB if entry.compress_type in (0, 8) else 0), "latin-1")
+        with suppress(WebSearchError):  # a damaged zip is then known by its suffix, and its reader names the damage
+            package = Package(body, Deadline())
+            package.room = MB
+            return "PK" + package.read("mimetype" if "mimetype" in package.names else "[Content_Types].xml").decode(
+                "latin-1"
+            )
     return body[:2048].decode("latin-1")
 
 
@@ -5844,7 +5751,7 @@ def media_type(response: Response) -> str:
     label = label_of(response)
     named = SUFFIXES.get(suffix_of(response.url), "")
     opening = response.body[:2048]
-    head = opening.decode(declared_codec(opening, response.headers.get("content-type", "")) or "latin-1", "replace")
+    head = opening.decode(declared_codec(opening, response.header("content-type")) or "latin-1", "replace")
     if len(BINARY_BYTE.findall(head)) > len(head) // 50 + 1 or opening.startswith((b"PK\3\4", b"\x1f\x8b")):
         return named if named.startswith("application/") else BINARY
     if label in ("text/html", "application/xhtml+xml"):
@@ -5883,22 +5790,23 @@ def read_with(function: Callable[[bytes], str], reading: Reading) -> Any:
 
 
 def masked(page: Page, config: Config) -> Page:
-    """A site may echo our header back. Each stretch between two offsets is masked apart, so that they stay true."""
-    page = page._replace(url=config.mask(page.url), title=config.mask(page.title))
-    if config.mask(page.content) == page.content and config.mask(str(page.anchors)) == str(page.anchors):
+    """A site may echo our header back. Where offsets point into the text, the stars keep the secret's length."""
+    if not config.secrets.pattern:
         return page
-    offsets = sorted({0, len(page.content), *page.anchors.values(), *(heading.start for heading in page.headings)})
-    pieces = [config.mask(page.content[start:end]) for start, end in zip(offsets, offsets[1:])]
-    moved = dict(zip(offsets, accumulate(map(len, pieces), initial=0)))
-    headings = tuple(Heading(moved[start], level, config.mask(text)) for start, level, text in page.headings)
-    anchors = {config.mask(name): moved[start] for name, start in page.anchors.items()}
-    return page._replace(content="".join(pieces), headings=headings, anchors=anchors)
+    content = config.mask(page.content)
+    if content != page.content and (page.headings or page.anchors):
+        content = config.secrets.sub(lambda found: "*" * len(found[0]), page.content)
+    headings = tuple(Heading(start, level, config.mask(text)) for start, level, text in page.headings)
+    anchors = {config.mask(name): start for name, start in page.anchors.items()}
+    return page._replace(
+        url=config.mask(page.url), title=config.mask(page.title), content=content, headings=headings, anchors=anchors
+    )
 
 
 def refresh_target(response: Response) -> str:
     """Where a prompt refresh leads. A slow one, or one for browsers without scripts, is on a page to be read."""
     opening = response.body[:CHUNK]
-    header = response.headers.get("refresh", "")
+    header = response.header("refresh")
     if not header and (
         not MENTIONS_REFRESH.search(opening.lower().decode("latin-1")) or media_type(response) != "text/html"
     ):
@@ -5993,6 +5901,7 @@ MAX_TERMS = 60
 MAX_PHRASE = 8  # words
 MAX_WORDINGS = 3  # besides the query
 RELEVANT = 0.35  # of the best passage's score; the rest is left out
+RELEVANT_IN_HIT = 0.2  # a search's hit has one chance to show the answer
 SHORTLIST = 150  # passages of a long page that are scored in full
 FINE = 40  # of those, how many are kept for each wording
 OWNER = 0.3  # the weight of a match in the headings above a passage
@@ -6025,8 +5934,9 @@ NAME_PART = pattern(r"\w+")
 
 def words_of(text: str) -> list[str]:
     text = text.casefold()
-    for spelling, sign in SIGNS_IN_NAMES.items() if "+" in text or "#" in text else ():
-        text = sign.sub(spelling, text)
+    if "+" in text or "#" in text:
+        for spelling, sign in SIGNS_IN_NAMES.items():
+            text = sign.sub(spelling, text)
     if not text.isascii():
         text = unicodedata.normalize("NFC", IGNORED_MARKS.sub("", unicodedata.normalize("NFKD", text)))
         return WORD.findall(OTHER_LETTER.sub(lambda letter: PLAIN_LETTERS[letter[0]], text))
@@ -6101,7 +6011,10 @@ def terms_in(word: str) -> Iterator[str]:
         yield from literals_in(word.rstrip(".?!"))
     for number, run in enumerate(UNSPACED_RUN.split(word.replace("’", "'").removesuffix("'s"))):
         words = words_of(run)
-        size = min(len(words), 2 if number % 2 and CJK_RUN.match(run) else 3 if number % 2 else MAX_PHRASE)
+        size = MAX_PHRASE
+        if number % 2:  # every second run is without spaces
+            size = 2 if CJK_RUN.match(run) else 3
+        size = min(len(words), size)
         yield from (" ".join(words[start : start + size]) for start in range(len(words) - size + 1) if size)
 
 
@@ -6157,9 +6070,9 @@ def best_first(scores: Mapping[T, float]) -> list[T]:
     return sorted(scores, key=scores.__getitem__, reverse=True)
 
 
-def fused(rankings: Iterable[Scores]) -> Scores:
+def fused(rankings: Iterable[dict[T, float]]) -> dict[T, float]:
     """One score from those of each wording. What one of them finds best comes high, and higher if others agree."""
-    totals: Scores = defaultdict(float)
+    totals: dict[T, float] = defaultdict(float)
     for scores in rankings:
         best = max(scores.values(), default=0) or 1
         for number, score in scores.items():
@@ -6199,18 +6112,21 @@ def shortened(text: str, budget: int) -> str:
     end = boundary(text, 0, fitting(text, 0, budget))
     if end >= len(text):
         return text
-    kept = with_fence_closed(text[:end].rstrip())
-    return kept + ("\n…" if kept.endswith(("```", "~~~")) else " …")
+    return with_fence_closed(text[:end].rstrip() + " …")
 
 
 def cut(text: str, start: int, stop: int, size: int) -> Iterator[Span]:
     """Pieces of about this size. A paragraph stays whole if it is under three times that."""
-    while start < stop:
-        end = text.rfind("\n\n", start + size // 3, min(stop, start + size))
-        end = end if end >= 0 else text.find("\n\n", start + size // 3, min(stop, start + 3 * size))
-        end = stop if stop - start <= size else end + 2 if end >= 0 else min(stop, boundary(text, start, start + size))
+    while stop - start > size:
+        least = start + size // 3
+        gap = text.rfind("\n\n", least, start + size)
+        if gap < 0:
+            gap = text.find("\n\n", least, min(stop, start + 3 * size))
+        end = gap + 2 if gap >= 0 else boundary(text, start, start + size)
         yield start, end
         start = end
+    if start < stop:
+        yield start, stop
 
 
 def split_passages(page: Page, deadline: Deadline) -> list[Span]:
@@ -6226,6 +6142,7 @@ def split_passages(page: Page, deadline: Deadline) -> list[Span]:
 
 
 TABLE_FILES = ("text/csv", "text/tab-separated-values")
+TABLE_ROWS = pattern(r"(?:\| (?!--- ).*\n*)+")  # without their header
 LIST_ENTRY = pattern(r"(?m)^ *(?:-|\d+\.) (.*)")
 
 
@@ -6317,11 +6234,12 @@ class Ranking:
         self.shortlist = WordLines({number: lines.lines[number] for number in numbers}, lines.deadline)
         scores = fused(self.scores(wording, title) for wording in wordings)
         admitted = [number for number in scores if self.admits(number, wordings[0])]
-        least = RELEVANT * max(map(scores.__getitem__, admitted), default=0)
+        least = (RELEVANT_IN_HIT if title else RELEVANT) * max(map(scores.__getitem__, admitted), default=0)
         self.best = best_first({number: scores[number] for number in admitted if scores[number] >= least})
         # A passage with every word of the query matches, however many others do.
         complete = ({number for number, _ in lines.holders(stem_of(term))} for term in wordings[0].terms)
         self.complete = {number for number in set(rough).intersection(*complete) if self.admits(number, wordings[0])}
+        self.best += sorted(self.complete.difference(self.best))
 
     def admits(self, number: int, wording: Wording) -> bool:
         line = self.lines.lines[number]
@@ -6364,12 +6282,12 @@ class Ranking:
     def text(self, number: int) -> str:
         return self.page.content[slice(*self.spans[number])]
 
-    def rows(self, number: int) -> list[str]:
-        """Those rows of a table that match. A passage of any other kind is one row."""
-        text = self.text(number)
-        if self.page.media_type in TABLE_FILES or text.lstrip("\n").startswith("| ") and "| --- |" not in text:
-            rows = text.splitlines(keepends=True)
-            return [row for row in rows if any(map(word_line(row).__contains__, self.stems))] or [text]
+    def rows(self, start: int, end: int) -> list[str]:
+        """Those rows of a long table that match. Text of any other kind is one row."""
+        text = self.page.content[start:end]
+        rows = text.splitlines(keepends=True)
+        if start and (self.page.media_type in TABLE_FILES or TABLE_ROWS.fullmatch(text)):
+            return [row for row in rows if any(map(word_line(row).__contains__, self.stems))] or rows
         return [text]
 
     def with_context(self, number: int) -> Iterator[int]:
@@ -6399,33 +6317,27 @@ class Ranking:
         self, ranked: Iterable[int], budget: int, overhead: int, shown: Callable[[str], str] = str
     ) -> tuple[list[Passage], set[int]]:
         """As many of the passages as fit, with neighbours joined, best first. Each costs `overhead` more."""
-        chosen: dict[int, tuple[int, int, str]] = {}
+        chosen: dict[int, Span] = {}
         for number in chain.from_iterable(map(self.with_context, ranked)):
             if number in chosen:
                 continue
             if number - 1 not in chosen and number + 1 not in chosen:
                 budget -= overhead + len(lead_in(self.page, self.starts[number]))
-            text = shown("".join(self.rows(number)))
-            if reply_length(text) <= budget:
-                chosen[number] = (*self.spans[number], text)
+            size = reply_length(shown("".join(self.rows(*self.spans[number]))))
+            if size <= budget:
+                chosen[number] = self.spans[number]
             elif budget > SHORTEST_EXCERPT or not chosen:
-                start, end = self.narrowed(number, max(1, budget))
-                chosen[number] = (start, end, shown(self.page.content[start:end]))
-            if (budget := budget - reply_length(text)) <= 0:
+                chosen[number] = self.narrowed(number, max(1, budget))
+            if (budget := budget - size) <= 0:
                 break
-        joined: list[tuple[int, int, str]] = []
-        for start, end, text in sorted(chosen.values()):
-            if joined and joined[-1][1] == start:
-                start, _, earlier = joined.pop()
-                text = earlier + text
-            joined.append((start, end, text))
-        in_order = dict.fromkeys(
-            piece for start, _, _ in chosen.values() for piece in joined if piece[0] <= start < piece[1]
-        )
-        return [passage_at(self.page, *piece) for piece in in_order], set(chosen)
+        joined: list[Span] = []
+        for start, end in sorted(chosen.values()):
+            joined.append((joined.pop()[0] if joined and joined[-1][1] == start else start, end))
+        in_order = dict.fromkeys((a, b) for start, _ in chosen.values() for a, b in joined if a <= start < b)
+        return [passage_at(self.page, *span, shown("".join(self.rows(*span)))) for span in in_order], set(chosen)
 
     def count(self, numbers: Iterable[int]) -> int:
-        return sum(len(self.rows(number)) for number in self.lines.deadline.each(numbers))
+        return sum(len(self.rows(*self.spans[number])) for number in self.lines.deadline.each(numbers))
 
 
 class Found(NamedTuple):
@@ -6443,7 +6355,7 @@ def best_passages(page: Page, queries: Sequence[str], budget: int, job: Deadline
     lines = WordLines(dict(enumerate(word_lines(page, spans, job))), job)
     wordings = [Wording(query, lambda term: bool(lines.holders(f" {term} "))) for query in queries]
     ranking = Ranking(page, spans, lines, wordings)
-    ranked = ranking.best + sorted(ranking.complete.difference(ranking.best))
+    ranked = ranking.best
     found, chosen = ranking.excerpts(ranked[skip:], budget, min(100 if page.headings else 40, budget // 4))
     shown = list(takewhile(chosen.__contains__, ranked[skip:]))
     return Found(
@@ -6456,8 +6368,7 @@ def best_passages(page: Page, queries: Sequence[str], budget: int, job: Deadline
 
 def checked_queries(query: object, also: Any = ()) -> list[str]:
     """A query, and then its other wordings."""
-    others = list(also) if isinstance(also, (list, tuple)) else [also]
-    queries = [query, *filter(None, others)][: 1 + MAX_WORDINGS]
+    queries = [query, *filter(None, listed(also))][: 1 + MAX_WORDINGS]
     if not all(isinstance(text, str) and len(text) <= MAX_QUERY for text in queries):
         raise WebSearchError("invalid", f"query, and each of also, must be text of at most {MAX_QUERY:,} characters.")
     return [well_formed(str(text)) for text in queries]
@@ -6498,14 +6409,14 @@ class Query(NamedTuple):
 
     text: str
     limit: int = 8
-    include: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
+    include: Names = ()
+    exclude: Names = ()
     recency: str = "any"
     language: str = ""  # a BCP 47 tag
     type: str = "auto"
     livecrawl: str = "fallback"
     is_last_resort: bool = True  # no other provider could answer, so a retry is worth its wait
-    also: tuple[str, ...] = ()  # other wordings of the text
+    also: Names = ()  # other wordings of the text
     is_limit_chosen: bool = True  # else weak hits need not fill it
     field: str = "summary"  # for DeepSeek: which of a hit's texts is wanted,
     extras: tuple[tuple[str, str], ...] = ()  # and further fields of the request
@@ -6629,7 +6540,7 @@ def message_in(data: Any) -> str:
 
 def check_status(response: Response) -> None:
     if response.status != 200:
-        target = join_url(response.url, response.headers.get("location", "")).partition("?")[0]
+        target = join_url(response.url, response.header("location")).partition("?")[0]
         redirect = f"a redirect to {target}, which provider calls do not follow" if response.status in REDIRECTS else ""
         raise failure(response.status, message_in(parse_json(response.body)) or redirect, retry_after(response.headers))
 
@@ -6652,8 +6563,7 @@ def json_reply(response: Response) -> Any:
 def text_at(row: Any, paths: str) -> str:
     """The first text found at these |-separated paths. A list of passages is joined."""
     for value in (dig(row, path) for path in paths.split("|")):
-        parts = value if isinstance(value, list) else [value]
-        if text := "\n".join(str(part) for part in parts if isinstance(part, (str, int))).strip():
+        if text := "\n".join(str(part) for part in as_list(value) or [value] if isinstance(part, (str, int))).strip():
             return text
     return ""
 
@@ -6684,7 +6594,7 @@ def event_data(stream: bytes) -> Iterator[bytes]:
             data = []
 
 
-def strip_markup(text: str, tags: frozenset[str]) -> str:
+def strip_markup(text: str, tags: WordSet) -> str:
     """For a field that is HTML. A tag is markup if it is closed somewhere and is not quoted as code: Vec<U> stays."""
     closed = tags.intersection(END_TAG.findall(text.lower()))
 
@@ -6700,7 +6610,7 @@ def strip_markup(text: str, tags: frozenset[str]) -> str:
     return unescape_closed(MARKUP.sub(replacement, text))
 
 
-def without_markup(hits: Iterable[SearchResult], tags: frozenset[str] = MARKUP_TAGS) -> Results:
+def without_markup(hits: Iterable[SearchResult], tags: WordSet = MARKUP_TAGS) -> Results:
     return Results(h._replace(title=strip_markup(h.title, tags), snippet=strip_markup(h.snippet, tags)) for h in hits)
 
 
@@ -6833,8 +6743,7 @@ class HostedTool(Provider):
             raise WebSearchError("provider", failure(0, message_in(reply)).message, INVALID_PARAMS)
         if not isinstance(result := dig(json_reply(response), "result"), dict):
             raise broken("not a tool result")
-        blocks = result["content"] if isinstance(result.get("content"), list) else []
-        text = "\n\n".join(text_at(block, "text") for block in blocks)
+        text = "\n\n".join(text_at(block, "text") for block in as_list(result.get("content")))
         if as_object(result.get("_meta")).get("ai.exa/rateLimited") or text.startswith(THROTTLED):
             raise WebSearchError("rate_limit", failure(0, text).message)
         if result.get("isError"):
@@ -6964,7 +6873,7 @@ class Brave(Provider):
         if response.status == 422 and b"SUBSCRIPTION_TOKEN_INVALID" in response.body:
             raise WebSearchError("auth", "HTTP 422: the key is not valid.", 401)
         names = ("x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset")  # each: per second, per month
-        limits, left, resets = (WHOLE_NUMBER.findall(response.headers.get(name, "")) or [""] for name in names)
+        limits, left, resets = (WHOLE_NUMBER.findall(response.header(name)) or [""] for name in names)
         self.pacer.calls = int(limits[0] or 0) or self.pacer.calls
         is_month_spent = left[-1] == "0" and limits[-1] != "0"
         if response.status == 429:
@@ -7091,8 +7000,7 @@ class Searxng(Provider):
         data = json_reply(response)
         hits = hits_at(data, "results", "content", "publishedDate")
         self.add_answers(data, hits)
-        down = data.get("unresponsive_engines")
-        if down and isinstance(down, list):
+        if down := as_list(data.get("unresponsive_engines")):
             engines = untrusted(", ".join(f"{text_at(engine, '0')} ({text_at(engine, '1')})" for engine in down))
             if not hits and not hits.notes:
                 raise WebSearchError("provider", f"It has no results, and these engines did not answer: {engines}.")
@@ -7106,9 +7014,9 @@ class Searxng(Provider):
     @staticmethod
     def add_answers(data: Json, hits: Results) -> None:
         """Direct answers and infoboxes come first. One with no address is a note."""
-        rows = [row for key in ("answers", "infoboxes") if isinstance(data.get(key), list) for row in data[key][:3]]
+        rows = [row for key in ("answers", "infoboxes") for row in as_list(data.get(key))[:3]]
         for row in reversed(rows):
-            facts = dig(row, "attributes") if isinstance(dig(row, "attributes"), list) else []
+            facts = as_list(dig(row, "attributes"))
             lines = [row if isinstance(row, str) else text_at(row, "answer|content")]
             text = "\n".join(lines + [f"{text_at(fact, 'label')}: {text_at(fact, 'value')}" for fact in facts]).strip()
             title = text_at(row, "infobox") or "Answer"
@@ -7231,7 +7139,7 @@ TOKENIZER = "porter ascii tokenchars '-_+*/<>=!?&|^%~:@#.$'"  # a word line's li
 # file's size and time, or a site's validators. `layout` has headings, anchors, passage ends and a checksum; `html` is
 # compressed UTF-8, from which other views are made. `words` has what went into the FTS5 tables, which is needed to take
 # it out again; its `body` has a word line for each passage, then one for the name and the dropped text. `aliases` leads
-# from the page_identity of each URL that gave a page to that page's own URL.
+# from the page_identity of each URL that gave a page to that page's own URL. `unreadable` and `progress` stay empty.
 SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {INDEX_FORMAT};
@@ -7259,7 +7167,7 @@ EXCERPT_SIZES = (2200, 1000, 600, 200, 150)  # for the first hits; the last size
 STRONG = 0.8  # of the first hit's score; after the third, a hit with less is left out unless a number was asked for
 DAMAGED = "It is damaged or is no index, and was left as it is. Copy it again, or build a new one under another name."
 DATABASE_REMEDIES = {
-    "no such module": "This Python's SQLite lacks FTS5. Use another Python, such as your distribution's.",
+    "no such module: fts5": "This Python's SQLite lacks FTS5. Use another Python, such as your distribution's.",
     "unable to open": "This user may not read it. Check its owner and its mode, or run as the user who built it.",
     "locked": "Another program holds it. Wait for that one to finish.",
     "readonly": "It cannot be written. Check its permissions.",
@@ -7272,7 +7180,7 @@ DATABASE_REMEDIES = {
 def open_database(path: str, mode: str, address: str = "") -> Iterator[Database]:
     """Open a database, and turn whatever damage shows while it is open into a message with a remedy."""
     sqlite = imported("sqlite3")
-    url_path = "/" * (path[1:2] == ":") + path.replace(os.sep, "/")  # a drive letter follows a slash
+    url_path = ("/" + path if path[1:2] == ":" else path).replace(os.sep, "/")  # a drive letter follows a slash
     address = address or f"file://{quote(os.fsencode(url_path))}?mode={mode}"
     try:
         with closing(sqlite.connect(address, uri=True, timeout=0, isolation_level=None, check_same_thread=False)) as db:
@@ -7293,9 +7201,14 @@ def decoding_rows() -> Iterator[None]:
         raise imported("sqlite3").DatabaseError(f"a row is garbled: {error}") from None
 
 
+def first_value(db: Database, sql: str, *values: object) -> Any:
+    """The first value that a query gives, or None."""
+    return (db.execute(sql, values).fetchone() or [None])[0]
+
+
 def format_of(db: Database, path: str) -> int:
-    (owner,) = db.execute("PRAGMA application_id").fetchone()
-    (version,) = db.execute("PRAGMA user_version").fetchone()
+    owner = first_value(db, "PRAGMA application_id")
+    version = first_value(db, "PRAGMA user_version")
     if not os.path.getsize(path):
         raise WebSearchError("setup", f"The index {path} is empty so far. Build it with: index SOURCE --index FILE")
     if owner != APPLICATION_ID:
@@ -7395,7 +7308,7 @@ def load_page(db: Database, number: int) -> tuple[Page, list[Span]]:
 
 @decoding_rows()
 def load_html(db: Database, number: int) -> str:
-    (packed,) = db.execute("SELECT html FROM copies WHERE id = ?", [number]).fetchone()
+    packed = first_value(db, "SELECT html FROM copies WHERE id = ?", number)
     return zlib.decompress(packed).decode() if packed else ""
 
 
@@ -7405,11 +7318,8 @@ def upgrade(old: Database, new: Database) -> None:
     for number, source, copied in old.execute("SELECT id, source, copied FROM pages").fetchall():
         page = load_page(old, number)[0]
         html = load_html(old, number)
-        shown = set(words_of(page.content))
-        blocks = Layout(parse_html(html, page.url, Deadline()), Deadline()).blocks
-        dropped = "\n\n".join(block.text for block in blocks if not shown.issuperset(words_of(block.text)))
         path = unquote(page.url.removeprefix(source) or file_name(page.url))
-        store_page(new, Entry(page, html, dropped, path=path), source, False, copied)
+        store_page(new, Entry(page, html, path=path), source, False, copied)
         new.execute("INSERT OR IGNORE INTO sources VALUES (?, '{}', ?, NULL)", [source, copied])
     new.executemany("INSERT INTO aliases VALUES (?, ?)", old.execute("SELECT identity, page FROM aliases"))
     new.commit()
@@ -7417,7 +7327,7 @@ def upgrade(old: Database, new: Database) -> None:
 
 def any_of(terms: Iterable[str]) -> str:
     """Terms hold no quotes, so inside quotes they are never syntax. A final * stands for any ending."""
-    return " OR ".join(f'"{term[:-1]}"*' if term[-1] == "*" and term[0].isalpha() else f'"{term}"' for term in terms)
+    return " OR ".join(f'"{term[:-1]}"*' if term.endswith("*") and term[0].isalpha() else f'"{term}"' for term in terms)
 
 
 def stamp_of(status: os.stat_result) -> str:
@@ -7475,7 +7385,7 @@ class IndexFile:
             db.executescript(
                 "PRAGMA temp_store = MEMORY; CREATE VIRTUAL TABLE temp.terms USING fts5vocab(main, body, row)"
             )
-            self.vocabulary = (version, db.execute("SELECT group_concat(term, ' ') FROM terms").fetchone()[0] or "")
+            self.vocabulary = (version, first_value(db, "SELECT group_concat(term, ' ') FROM terms") or "")
         return [word for word in self.vocabulary[1].split() if part in word and word[0].isalpha()]
 
     def copy_of(self, url: str, options: FetchOptions, config: Config, job: Deadline) -> Page | None:
@@ -7509,7 +7419,7 @@ def share_in(line: str, other: str) -> float:
     """
     step = max(1, len(line) // 40)
     pairs = {found[0] for start in range(0, len(line), step) if (found := WORD_PAIR.search(line, start, start + 200))}
-    return sum(pair in other for pair in pairs) / max(1, len(pairs))
+    return sum(pair in other for pair in pairs) / len(pairs) if pairs else line == other
 
 
 WORD_PAIR = pattern(r" [^\d\s]+ [^\d\s]+ ")
@@ -7518,19 +7428,28 @@ NEWEST = pattern(r"(?i)\b(?:latest|current|stable)\b")
 MAX_RESPELT = 5  # words of one query
 
 
+def text_lines(body: str) -> str:
+    """A page's word lines, without the last one, which has its name and what is not its main content."""
+    return body.rpartition("\n")[0]
+
+
+def figures_in(line: str) -> set[str]:
+    return set(FIGURES.findall(line))
+
+
 class Match:
     """A page that a search found. Its text is loaded only once it is a finalist."""
 
     @decoding_rows()
-    def __init__(self, db: Database, number: int, job: Deadline) -> None:
+    def __init__(self, db: Database, number: int, evidence: list[Scores], job: Deadline) -> None:
         self.db = db
         self.number = number
+        self.evidence = evidence  # what FTS5 says of each candidate, for each wording
         self.job = job
         sql = "SELECT url, title, date, size, link_share FROM pages WHERE id = ?"
         self.url, self.title, self.date, self.size, self.link_share = db.execute(sql, [number]).fetchone()
         self.name = FIGURES.sub("", name_of(self.title))  # what its versions share
         self.stem = file_name(self.url).partition(".")[0]
-        self.score = 0.0
         self.best_line = ""  # known once the density is
         self.copies: list[str] = []
 
@@ -7564,21 +7483,28 @@ class Match:
         """How much of the shorter text is in the longer, if the two have one name or one best passage."""
         if self.name != other.name and self.stem != other.stem and share_in(self.best_line, other.best_line) < 0.8:
             return 0
-        return 1 if self.body == other.body else share_in(*sorted((self.body, other.body), key=len))
+        return share_in(*sorted((text_lines(self.body), text_lines(other.body)), key=len))
 
     def differs_from(self, other: Match) -> bool:
         """Whether a figure or the answer was changed. A page's source, or a book that holds it, may number it anew."""
-        words = set(self.best_line.split()) ^ set(other.best_line.split())
-        if suffix_of(self.url) != suffix_of(other.url) or self.name != other.name:
-            mine, theirs = (set(FIGURES.findall(match.best_line)) for match in (self, other))
-            return bool(mine - theirs and theirs - mine) and len(words) < 9
-        mine, theirs = (set(FIGURES.findall(match.body.removesuffix(match.other_line))) for match in (self, other))
-        return mine != theirs or 0 < len(words) <= 2  # such as by a "not"
+        if self.name != other.name or suffix_of(self.url) != suffix_of(other.url):
+            return not (
+                figures_in(self.best_line) <= figures_in(other.body)
+                or figures_in(other.best_line) <= figures_in(self.body)
+            )
+        is_amended = 0 < len(set(self.best_line.split()) ^ set(other.best_line.split())) <= 2  # such as by a "not"
+        return is_amended or figures_in(text_lines(self.body)) != figures_in(text_lines(other.body))
 
-    def is_better_copy(self, other: Match) -> bool:
-        """A page is better than its source, and than a book that holds it."""
-        is_page, is_other_page = (suffix_of(match.url) not in TEXT_SUFFIXES for match in (self, other))
-        return is_page > is_other_page or (is_page == is_other_page and self.size < other.size * 0.8)
+    def leads(self, other: Match, search: IndexSearch) -> bool:
+        """A page goes before its source and a book that holds it, and the newest version before those not asked for."""
+
+        def rank(match: Match) -> tuple[object, ...]:
+            is_page = suffix_of(match.url) not in TEXT_SUFFIXES
+            if self.name != other.name:
+                return is_page, -int(math.log2(match.size + 1))
+            return is_page, search.coverage(match.body + word_line(match.url)), match.age()
+
+        return rank(self) > rank(other)
 
     def age(self) -> tuple[bool, list[int], str]:
         """Sorts the versions of one document, oldest first: by the numbers in their addresses, then by their dates."""
@@ -7590,23 +7516,25 @@ class Match:
 
     def hit(self, search: IndexSearch, size: int) -> SearchResult:
         page, spans = load_page(self.db, self.number)
+        if len(spans) != len(self.lines.lines):
+            raise imported("sqlite3").DatabaseError("a page's words do not fit its text")
         query = search.query.text
         read_on: Json = {"url": page.url}
         found = []
         note = ""
-        if search.coverage(self.other_line) > search.coverage(self.body.removesuffix(self.other_line) + self.opening):
-            (dropped,) = self.db.execute("SELECT dropped FROM copies WHERE id = ?", [self.number]).fetchone()
+        if search.coverage(self.other_line) > search.coverage(text_lines(self.body) + self.opening):
+            dropped = first_value(self.db, "SELECT dropped FROM copies WHERE id = ?", self.number)
             found = best_passages(Page(page.url, "", dropped), [query], min(size, 2 * PASSAGE), self.job).passages
         if found:
             read_on |= {"full_page": True, "query": query}
         else:
             ranking = Ranking(page, spans, self.lines, search.wordings, word_line(page.title))
-            ranked = ranking.best + sorted(ranking.complete) or range(len(spans))[:5]  # else it was found by its name
+            ranked = ranking.best or range(len(spans))[:5]  # else it was found by its name
             found, chosen = ranking.excerpts(ranked, size, 40, partial(LINK.sub, r"\1"))
             read_on["start_index"] = found[0].start
             if ranking.complete - chosen and size == EXCERPT_SIZES[0]:
-                counts = f"{ranking.count(ranking.complete & chosen)} of {ranking.count(ranking.complete)}"
-                note = f"{counts} places with all the words are shown. More: {call_text('web_fetch', url=page.url, query=query)}"
+                note = f"Not all {ranking.count(ranking.complete)} places with every word are shown. "
+                note += "For more: " + call_text("web_fetch", url=page.url, query=query)
         text = found[0].text
         for passage in found[1:]:
             text += f"\n… [{' > '.join(passage.section.split(' > ')[-2:])}]\n{passage.text}".replace(" []\n", "\n", 1)
@@ -7639,7 +7567,7 @@ class IndexSearch:
         self.policy = policy
         self.job = job
         self.notes: list[str] = []
-        self.total = sum(db.execute("SELECT count(*) FROM pages").fetchone()[0] for db in files.values())
+        self.total = sum(first_value(db, "SELECT count(*) FROM pages") for db in files.values())
         self.count = cache(self.count_pages)
         self.longer: dict[str, list[str]] = {}  # for a term that is only part of words, those words
         self.wordings = [Wording(text, lambda term: self.count(term) > 0) for text in (query.text, *query.also)]
@@ -7649,7 +7577,7 @@ class IndexSearch:
 
     def count_pages(self, term: str) -> int:
         sql = "SELECT count(*) FROM body WHERE body MATCH ?"
-        return sum(db.execute(sql, [any_of([term])]).fetchone()[0] for db in self.files.values())
+        return sum(first_value(db, sql, any_of([term])) for db in self.files.values())
 
     def forms_of(self, term: str) -> list[str]:
         """How a term occurs: as it is, with another ending where SQLite's English stemmer cannot tell, or in parts."""
@@ -7721,84 +7649,69 @@ class IndexSearch:
                 evidence[number] += weight * (rarity if field in NAME_FIELDS else score / rows[0][1])
         return evidence
 
-    def finalists(self, db: Database) -> Iterator[tuple[Match, list[float]]]:
-        """The best pages of a file, each with every wording's evidence. Namesakes must not take all the places."""
+    def finalists(self, db: Database) -> list[Match]:
+        """The best pages of a file. Namesakes, such as the months of a calendar, must not take all the places."""
         evidence = [self.candidates(db, wording, self.is_filtered) for wording in self.wordings]
         scores = fused(evidence)
-        matches = [Match(db, number, self.job) for number in best_first(scores)[:CANDIDATES]]
+        matches = [Match(db, number, evidence, self.job) for number in best_first(scores)[:CANDIDATES]]
         namesakes = Counter[str]()
+        chances = {}
         for match in sorted(matches, key=lambda match: (round(scores[match.number], 1), match.age()), reverse=True):
-            match.score = scores[match.number] * 0.8 ** namesakes[match.name]
+            chances[match] = scores[match.number] * 0.8 ** namesakes[match.name]
             namesakes[match.name] += 1
-        for match in sorted(matches, key=attrgetter("score"), reverse=True)[: max(FINALISTS, 2 * self.query.limit)]:
-            yield match, [by_page.get(match.number, 0) for by_page in evidence]
+        return best_first(chances)[: max(FINALISTS, 2 * self.query.limit)]
 
-    def ranked(self) -> list[Match]:
-        found: dict[str, tuple[Match, list[float]]] = {}
-        earlier: list[Database] = []
-        for db in self.files.values():
-            for match, evidence in self.finalists(db):  # a fetch would read the first file that has a URL
-                if not any(
-                    other.execute("SELECT 1 FROM pages WHERE url = ?", [match.url]).fetchone() for other in earlier
-                ):
-                    match.load()
-                    found[match.url] = (match, evidence)
-            earlier.append(db)
-        finalists = list(found.values())
+    def scores(self) -> dict[Match, float]:
+        finalists: list[Match] = []
+        dbs = list(self.files.values())
+        for place, db in enumerate(dbs):  # a fetch would read the first file that has a URL
+            sql = "SELECT 1 FROM pages WHERE url = ?"
+            finalists += [
+                match
+                for match in self.finalists(db)
+                if not any(first_value(other, sql, match.url) for other in dbs[:place])
+            ]
+        for match in finalists:
+            match.load()
         rankings = []
         for place, wording in enumerate(self.wordings):
-            counts = {term: self.pages_with(term) for term in wording.terms}
-            rarity = {self.needle(term): self.total / count for term, count in counts.items() if count}
-            densities = fused([{number: match.density(rarity) for number, (match, _) in enumerate(finalists)}])
-            rankings.append({number: density + finalists[number][1][place] for number, density in densities.items()})
-        for number, score in fused(rankings).items():
-            match = finalists[number][0]
-            match.score = score * (1 - LINKS * match.link_share)  # a table of contents only names things
-        return sorted((match for match, _ in finalists), key=attrgetter("score"), reverse=True)
+            rarity = {
+                self.needle(term): self.total / count for term in wording.terms if (count := self.pages_with(term))
+            }
+            densities = fused([{match: match.density(rarity) for match in finalists}])
+            rankings.append(
+                {match: densities[match] + match.evidence[place].get(match.number, 0) for match in finalists}
+            )
+        # A table of contents only names things.
+        return {match: score * (1 - LINKS * match.link_share) for match, score in fused(rankings).items()}
 
     def needle(self, term: str) -> str:
-        return stem_of(term) if self.longer.get(term) else " " + stem_of(term).lstrip()
+        return stem_of(term) if term in self.longer else " " + stem_of(term).lstrip()
 
     def without_copies(self, matches: Iterable[Match]) -> list[Match]:
-        """Fold each copy under the best of its kind. Of a document's versions the newest leads, and a third comes last."""
+        """Fold each copy under the best of its kind. A document's third version comes after all other pages."""
         kept: list[Match] = []
         further: list[Match] = []
         for match in matches:
-            kin = [(other, share) for other in kept if (share := match.resemblance(other)) > 0.6]
-            same = [other for other, share in kin if share > 0.8 and not match.differs_from(other)]
-            versions = [other for other, _ in kin if other.name == match.name]
-            if first := next(iter(same + versions), None):
-                is_newer = first.name == match.name and match.age() > first.age()
-                lead = self.coverage(match.body + word_line(match.url)) - self.coverage(
-                    first.body + word_line(first.url)
-                )
-                is_better = (
-                    match.is_better_copy(first) or (is_newer and not first.is_better_copy(match)) if same else is_newer
-                )
-                if lead > 0 or (is_better and (lead == 0 or first.name != match.name)):
-                    kept[kept.index(first)] = match
-                    match.score, first.score = first.score, match.score
-                    match, first = first, match
-                if same:
-                    first.copies += [match.url, *match.copies]
-                    continue
-            (further if len(versions) > 1 or len(kept) == self.query.limit else kept).append(match)
+            shares = {other: match.resemblance(other) for other in kept}
+            same = [other for other in kept if shares[other] > 0.8 and not match.differs_from(other)]
+            versions = [other for other in kept if shares[other] > 0.6 and other.name == match.name]
+            if (first := next(iter(same + versions), None)) and match.leads(first, self):
+                kept[kept.index(first)] = match
+                match, first = first, match
+            if first and same:
+                first.copies += [match.url, *match.copies]
+            elif len(versions) > 1 or len(kept) == self.query.limit:
+                further.append(match)
+            else:
+                kept.append(match)
         return (kept + further)[: self.query.limit]
-
-    def browse(self) -> Results:
-        """Every page that passes the filters, newest first."""
-        rows = (row for db in self.files.values() for row in db.execute("SELECT url, date, language, title FROM pages"))
-        pages = [
-            SearchResult(title, url, date=day) for url, day, language, title in rows if self.admits(url, day, language)
-        ]
-        results = Results(sorted(pages, key=attrgetter("date"), reverse=True))
-        results.folder = common_folder([page.url for page in pages])
-        return results
 
     def results(self) -> Results:
         wording = self.wording
-        matches = self.without_copies(self.ranked())
-        weak = [match for match in matches[3:] if match.score < STRONG * matches[0].score]
+        scores = self.scores()
+        matches = self.without_copies(best_first(scores))
+        weak = [match for match in matches[3:] if scores[match] < STRONG * max(scores.values())]
         if weak and not self.query.is_limit_chosen:
             self.notes.append(f"Weaker hits were left out: {len(weak)}. numResults={len(matches)} shows them.")
             matches = [match for match in matches if match not in weak]
@@ -7823,14 +7736,27 @@ def common_folder(urls: list[str]) -> str:
     return os.path.commonprefix(urls).rpartition("/")[0] + "/"
 
 
-def listing(folder: str, pages: Sequence[SearchResult]) -> Page:
-    """A page that shows what an index holds under a folder: its subfolders, and then its pages."""
+def pages_under(files: Iterable[IndexFile], folder: str, job: Deadline) -> list[SearchResult]:
+    """Every page whose URL starts so, newest first."""
+    pages: list[SearchResult] = []
+    for file in files:
+        with suppress(WebSearchError), file.reading(job) as db:
+            sql = "SELECT title, url, '', date FROM pages WHERE url BETWEEN ? AND ?"
+            pages += starmap(SearchResult, db.execute(sql, [folder, folder + "\uffff"]))
+    return sorted(pages, key=attrgetter("date"), reverse=True)
+
+
+def listing(files: Iterable[IndexFile], url: str, job: Deadline) -> Page | None:
+    """A page that shows what the index holds under an address, if anything: its subfolders, and then its pages."""
+    folder = url.rstrip("/*") + "/"
+    if not (pages := pages_under(files, folder, job)):
+        return None
     below = (page.url[len(folder) :].partition("?")[0] for page in pages)
     inner = Counter(path.partition("/")[0] for path in below if "/" in path)
-    lines = [f"- {folder}{name}/* ({count:,} pages)" for name, count in sorted(inner.items())]
-    rows = [f"- {page.title} | {page.date or 'no date'} | {page.url}" for page in pages]
-    text = "\n".join(["# Folders", *(lines or ["None."]), "", "# Pages, newest first", *rows])
-    return Page(folder + "*", f"The index holds {len(pages):,} pages here", text, media_type="text/plain")
+    lines = [f"Folder {folder}{name}/* | {count:,} pages" for name, count in sorted(inner.items())]
+    lines += [f"{page.title} | {page.date or 'no date'} | {page.url}" for page in pages]
+    title = f"The index holds {len(pages):,} pages here, listed newest first"
+    return Page(folder + "*", title, "\n".join(lines), media_type="text/plain")
 
 
 class IndexProvider(Provider):
@@ -7857,6 +7783,11 @@ class IndexProvider(Provider):
         return f" The local index holds: {', '.join(names)}. A query of site: alone lists one." if names else ""
 
     def find(self, query: Query, session: str, job: Deadline) -> Results:
+        if query.text == " ".join(query.include):  # site: alone
+            results = Results(page for page in pages_under(self.files, "", job) if query.admits(page.url))
+            results.folder = common_folder([page.url for page in results])
+            results.lasting = False
+            return results
         with ExitStack() as stack:
             opened = {}
             problems = []
@@ -7868,8 +7799,7 @@ class IndexProvider(Provider):
             if not opened:
                 raise problems[0]
             try:
-                search = IndexSearch(opened, query, self.network.policy, job)
-                results = search.browse() if query.text == " ".join(query.include) else search.results()
+                results = IndexSearch(opened, query, self.network.policy, job).results()
             except imported("sqlite3").Error:
                 if len(opened) > 1:
                     raise WebSearchError("setup", f"One of {', '.join(self.config.index)}: {DAMAGED}") from None
@@ -7925,7 +7855,6 @@ FAILED = "failed"  # it may work another time
 NOT_READ = "not read"  # nothing went wrong on the way, so this does not count against the update
 OWN_PAGES = "pages added from Python"
 SIZE_IN_MESSAGE = pattern(r", [\d,]+ bytes| \(<page_text>.*?</page_text>\)")  # left out, so that reasons add up
-NAME_OR_FIGURE = pattern(r"[A-Za-z0-9]+(?:-[A-Za-z0-9]+)*|\w")
 BRACES = pattern(r"\{([^{}]*,[^{}]*)\}")
 PROGRESS_SECONDS = 5
 BUSY_SECONDS = 5  # how long an update waits for another to end, or on Windows for a search to let go of the file
@@ -7992,13 +7921,14 @@ class Draft:
         db.execute("PRAGMA busy_timeout = 5000")  # a backup or a virus scanner may look in
         self.has_removals = is_resumed
         if is_resumed:
-            self.mode &= db.execute("SELECT mode FROM draft").fetchone()[0]
+            self.mode &= first_value(db, "SELECT mode FROM draft")
         elif self.status.st_size:
             self.copy_old()
         else:
             db.executescript(SCHEMA)
         db.executescript("""CREATE INDEX IF NOT EXISTS pages_by_source ON pages (source, pending);
-                            CREATE TABLE IF NOT EXISTS draft (command TEXT PRIMARY KEY, mode INTEGER); BEGIN""")
+                            CREATE TABLE IF NOT EXISTS draft (command TEXT PRIMARY KEY, mode INTEGER);
+                            DELETE FROM unreadable; BEGIN""")
 
     def copy_old(self) -> None:
         with open_database(self.path, "ro") as old:
@@ -8035,7 +7965,6 @@ class Draft:
     def publish(self, name: str) -> None:
         db = self.db
         db.execute("DROP TABLE draft")
-        db.execute("DELETE FROM sources WHERE updated IS NULL")
         db.execute("DELETE FROM aliases WHERE page NOT IN (SELECT url FROM pages)")
         if self.has_removals:  # until this is done, FTS5 and the file's free space keep the words of removed pages
             for field in FIELDS:
@@ -8052,13 +7981,13 @@ class Draft:
 
 
 def check_integrity(db: Database) -> None:
-    if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+    if (verdict := first_value(db, "PRAGMA quick_check(1)")) != "ok":
         raise imported("sqlite3").DatabaseError(verdict)
 
 
 def can_resume(name: str, command: str) -> bool:
     with suppress(WebSearchError), open_database(name, "rw") as db:
-        if db.execute("SELECT command FROM draft").fetchone() == (command,):
+        if first_value(db, "SELECT command FROM draft") == command:
             check_integrity(db)
             return True
     return False
@@ -8125,24 +8054,6 @@ def updating(path: str, command: object = None) -> Iterator[Draft]:
         raise WebSearchError("setup", f"The index {path} was not changed: {error}. Mend that and run again.") from None
 
 
-def wording(text: str) -> list[str]:
-    """The words, without the times, ids and figures that differ from one copy of a notice to the next."""
-    return [word for word in NAME_OR_FIGURE.findall(LINK_TARGET.sub("]", text)) if word.isalpha()]
-
-
-def notice_in(url: str, old: str, new: str) -> Iterator[str]:
-    """If a page has lost most of its words: what stands in their place, less the lines it had and its own name."""
-    known = set(wording(old))
-    if len(known.intersection(wording(new))) <= len(known) / 2:
-        old_lines = set(old.split("\n"))
-        text = "\n".join(line for line in new.split("\n") if line not in old_lines)
-        for name in (urlsplit(url).path, file_name(url), file_name(url).partition(".")[0]):
-            text = text.replace(name, "") if len(name) > 2 else text
-        is_blank = all(line.startswith("#") for line in new.split("\n") if line)
-        if (words := wording(text)) or is_blank:  # else it has only lost a passage, or has only figures
-            yield " ".join(words)
-
-
 def is_much(part: int, whole: int) -> bool:
     return part > 2 and part > whole / 4
 
@@ -8168,7 +8079,6 @@ class Update:
         self.outcomes: dict[str, str] = {}
         self.reasons: dict[str, str] = {}  # why a place was skipped
         self.aliases: dict[str, str] = {}  # other URLs that lead to a page
-        self.rewritten: dict[str, list[str]] = {}  # for each changed page, digests that an outage notice would share
         self.problems: list[str] = []  # why the update is not complete
 
     def skip(self, url: str, reason: str, outcome: str = LEFT_OUT) -> None:
@@ -8177,8 +8087,8 @@ class Update:
             self.outcomes[url] = outcome
 
     def fail(self, url: str, error: WebSearchError) -> None:
-        is_of_the_file = error.kind in ("unreadable", "too_large")
-        self.skip(url, error.message, GONE if error.is_withdrawn else NOT_READ if is_of_the_file else FAILED)
+        outcome = NOT_READ if error.kind in ("unreadable", "too_large") else FAILED
+        self.skip(url, error.message, GONE if error.is_withdrawn else outcome)
 
     def skip_by_glob(self, url: str, below: str, whole: str, is_page: bool = True) -> bool:
         if matches_any(below, whole, self.options.exclude):
@@ -8196,16 +8106,6 @@ class Update:
         page = page._replace(title=page.title or one_line(file_name(page.url)))
         return Entry(page, config.mask(document.html), dropped, (), stamp, config.mask(path)), document
 
-    def stored(self, url: str) -> tuple[str, str]:
-        """The title and the text of the newest copy of a page."""
-        sql = "SELECT title, content FROM pages JOIN copies USING (id) WHERE url = ? ORDER BY pending DESC"
-        return self.db.execute(sql, [url]).fetchone() or ("", "")
-
-    def note_rewrite(self, url: str, entry: Entry) -> None:
-        if self.digests.get(url) not in (None, entry.digest()):
-            texts = {entry.page.content, *notice_in(url, self.stored(url)[1], entry.page.content)}
-            self.rewritten.setdefault(url, list(map(digest_of, texts)))
-
     def store(self, entry: Entry) -> None:
         self.outcomes[entry.page.url] = KEPT
         store_page(self.db, entry, self.name, pending=True)
@@ -8215,20 +8115,31 @@ class Update:
             self.next_report = time.monotonic() + PROGRESS_SECONDS
             self.progress(f"{self.name}: {Counter(self.outcomes.values())[KEPT]:,} pages so far")
 
+    def overwritten(self) -> set[str]:
+        """The pages that have lost most of their text to one that others now have too, such as an outage notice."""
+        sql = """SELECT new.url, old_words.body, new_words.body FROM pages AS new JOIN pages AS old USING (url)
+                 JOIN words AS old_words ON old_words.id = old.id JOIN words AS new_words ON new_words.id = new.id
+                 WHERE new.source = ? AND new.pending AND NOT old.pending AND new.digest != old.digest"""
+        rows = self.db.execute(sql, [self.name])
+        texts = [(url, text_lines(new)[:CHUNK]) for url, old, new in rows if share_in(text_lines(old), new) < 0.5]
+        return {
+            url
+            for place, (url, text) in enumerate(texts)
+            if len(texts) > 1 and share_in(text, texts[place - 1][1]) > 0.3
+        }
+
     def losses(self, gone: set[str], fresh: Mapping[str, str]) -> str:
         """What the update would lose, if that is too much. A text that has only moved is not lost."""
         surviving = {*fresh.values(), *(self.digests[url] for url in self.owned - gone - fresh.keys())}
-        uses = Counter(chain.from_iterable(self.rewritten.values()))
-        overwritten = {url for url, texts in self.rewritten.items() if any(uses[text] > 1 for text in texts)}
-        removed = {url for url in gone if self.digests[url] not in surviving} - overwritten
-        lost = len(removed) + len(overwritten)
-        size = len(self.owned | gone | overwritten)
-        if not is_much(lost, size) and not (lost and not surviving):
+        removed = {url for url in gone if self.digests[url] not in surviving}
+        overwritten = self.overwritten()
+        lost = removed | overwritten
+        size = len(self.owned | lost)
+        if not is_much(len(lost), size) and not (lost and not surviving):
             return ""
-        example = min(removed or overwritten)
-        why = self.reasons.get(example, "It is no longer there.") if removed else "It has the same text as others."
+        why = self.reasons.get(min(lost), "It is no longer there, or has the same text as others.")
         seen = f"would remove {len(removed):,} of its {size:,} pages, and overwrite {len(overwritten):,} with one text"
-        return f"{self.name} stays as it was: the update {seen}. For example {example}: {why}"
+        return f"{self.name} stays as it was: the update {seen}. For example {min(lost)}: {why}"
 
     def finish(self, accept_removals: bool) -> tuple[str, bool]:
         """Accept the update or throw it away. Gives a report, and whether all went well."""
@@ -8253,7 +8164,6 @@ class Update:
         if is_accepted:
             self.accept(gone | (fresh.keys() & kept), kept)
         self.draft.remove("pending AND source = ?", self.name)
-        self.db.execute("UPDATE sources SET progress = NULL WHERE name = ?", [self.name])
         lines += [f"  Not complete: {problem}" for problem in self.problems]
         return "\n".join([*lines, *self.skipped()]), is_accepted and not self.problems
 
@@ -8265,7 +8175,7 @@ class Update:
         aliases = {url: url for url in kept if url not in self.digests} | self.aliases
         for url, page in aliases.items():
             insert(self.db, "aliases", page_identity(self.config.mask(url)), page)
-        (last,) = self.db.execute("SELECT max(updated) FROM sources WHERE name = ?", [self.name]).fetchone()
+        last = first_value(self.db, "SELECT max(updated) FROM sources WHERE name = ?", self.name)
         updated = last if last and self.problems else date.today().isoformat()
         insert(self.db, "sources", self.name, json.dumps(self.options._asdict()), updated, None)
         self.draft.is_wanted = True
@@ -8318,7 +8228,9 @@ def unfit_text(page: Page) -> str:
 
 
 def file_url(path: str) -> str:
-    return clean_url(imported("pathlib").Path(path).as_uri(), ["file"])
+    from pathlib import Path
+
+    return clean_url(Path(path).as_uri(), ["file"])
 
 
 def path_of(url: str) -> str:
@@ -8327,54 +8239,34 @@ def path_of(url: str) -> str:
     return os.path.normpath(path[1:] if os.name == "nt" and not host else path)
 
 
-class FolderItem(NamedTuple):
-    """A file or a folder of a source."""
-
-    path: str
-    url: str
-    below: str  # its path below the source
-    guards: tuple[
-        os.stat_result, ...
-    ]  # of the folders above it, which restrict the index once it holds a page of theirs
-
-    def inner(self, name: str, status: os.stat_result) -> FolderItem:
-        url = f"{self.url}/{quote(os.fsencode(name))}"
-        return FolderItem(os.path.join(self.path, name), url, f"{self.below}/{name}", (*self.guards, status))
-
-
 class FolderUpdate(Update):
     def read(self) -> None:
         root = path_of(self.name)
         self.inside = os.path.join(os.path.realpath(root), "")
-        # Files that cannot be read are remembered by a digest, since their names may be closed to the index's readers.
-        self.unreadable = dict(self.db.execute("SELECT url, reason FROM unreadable WHERE source = ?", [self.name]))
-        self.db.execute("DELETE FROM unreadable WHERE source = ?", [self.name])
-        above = imported("pathlib").Path(self.inside).parents
-        # Those that are above the index too guard it already.
-        guards = [folder for folder in above if not self.draft.path.startswith(os.path.join(folder, ""))]
-        statuses = tuple(folder.stat() for folder in guards if os.path.exists(folder))
-        waiting = [FolderItem(root, (self.options.address or self.name).rstrip("/"), "", statuses)]
+        self.guards: set[str] = set()  # the folders whose modes the index has taken on
+        waiting = [(root, (self.options.address or self.name).rstrip("/"))]
         while waiting:
-            waiting += self.visit(waiting.pop())
+            path, url = waiting.pop()
+            names = self.visit(path, url, well_formed(path[len(root) :].replace(os.sep, "/")))
+            waiting += [(os.path.join(path, name), f"{url}/{quote(os.fsencode(name))}") for name in names]
         unseen = tuple(url + "/" for url, outcome in self.outcomes.items() if outcome == FAILED)
         for url in self.digests.keys() - self.outcomes.keys():
             is_lost = url.startswith(self.name + "/") and not os.path.lexists(path_of(url))  # stored by another source
             if (url in self.owned or is_lost) and not url.startswith(unseen):
                 self.outcomes[url] = GONE
 
-    def visit(self, place: FolderItem) -> list[FolderItem]:
-        """Read a file, or give what a folder holds, last first."""
+    def visit(self, path: str, url: str, below: str) -> list[str]:
+        """Read a file, or give the names in a folder, last first."""
         self.tick()
-        path, url, below, _ = place
         try:
             status = os.stat(path)
             is_folder = stat.S_ISDIR(status.st_mode)
             if path == self.draft.path or (below and self.leaves_out(path, url, below, is_folder)):
                 return []
             if is_folder:
-                return [place.inner(name, status) for name in sorted(os.listdir(path), reverse=True)]
+                return sorted(os.listdir(path), reverse=True)
             if stat.S_ISREG(status.st_mode):
-                self.read_file(place, status)
+                self.read_file(path, url, below or well_formed(os.path.basename(path)), status)
         except OSError as error:
             is_withdrawn = below and isinstance(error, (FileNotFoundError, PermissionError))
             self.skip(url, f"{error.strerror}.", GONE if is_withdrawn else FAILED)
@@ -8393,33 +8285,33 @@ class FolderUpdate(Update):
             self.skip(url, NOT_A_PAGE)
         return self.skip_by_glob(url, below, path, is_page=not is_folder)
 
-    def read_file(self, place: FolderItem, status: os.stat_result) -> None:
-        url = place.url
-        stamp = stamp_of(status)
-        attempt = digest_of(f"{url} {stamp} {__version__} {sorted(self.config.readers)}")
+    def read_file(self, path: str, url: str, below: str, status: os.stat_result) -> None:
         try:
-            if reason := self.unreadable.get(attempt):
-                raise WebSearchError("unreadable", reason)
-            if self.stamps.get(url) != stamp or not os.access(place.path, os.R_OK):
-                entry = self.read_changed(place, status)
-                self.note_rewrite(url, entry)
-                self.store(entry)
+            if self.stamps.get(url) != stamp_of(status) or not os.access(path, os.R_OK):
+                self.store(self.read_changed(path, url, below, status))
             self.outcomes[url] = KEPT
         except WebSearchError as error:
             self.fail(url, error)
-            if self.outcomes[url] == NOT_READ:
-                insert(self.db, "unreadable", attempt, self.name, "", error.message)
         if self.outcomes[url] == KEPT or url in self.digests:
-            for guard in (*place.guards, status):
-                self.draft.restrict(guard)
+            self.draft.restrict(status)
+            self.restrict_by(os.path.dirname(path))
 
-    def read_changed(self, place: FolderItem, status: os.stat_result) -> Entry:
+    def restrict_by(self, folder: str) -> None:
+        """Take on the modes of a folder and those above it. One that is above the index too guards it already."""
+        from pathlib import Path
+
+        if folder not in self.guards:
+            self.guards.add(folder)
+            for above in Path(os.path.realpath(folder), "file").parents:
+                if not self.draft.path.startswith(os.path.join(above, "")):
+                    self.draft.restrict(above.stat())
+
+    def read_changed(self, path: str, url: str, below: str, status: os.stat_result) -> Entry:
         if status.st_size > MAX_FILE:
             raise too_large(MAX_FILE)
-        label = FILE_LABELS.get(suffix_of(place.url), "text/x-any")
-        below = well_formed(place.below or os.path.basename(place.path))
-        with open(place.path, "rb") as file:
-            response = Response(place.url, 200, {"content-type": label}, file.read(status.st_size))
+        label = FILE_LABELS.get(suffix_of(url), "text/x-any")
+        with open(path, "rb") as file:
+            response = Response(url, 200, {"content-type": label}, file.read(status.st_size))
         with reporting_bugs():
             entry = self.entry(response, below, stamp_of(status), Deadline())[0]
         page = entry.page
@@ -8497,10 +8389,11 @@ def shorter_addresses(url: str) -> list[str]:
 def repeats_text(url: str, text: str, other: str) -> bool:
     """Whether most of a page's text is in another. Links, and the words of its own address, do not count."""
     own = set(words_of(unquote(url)))
-    lines = (
-        " ".join(["", *(word for word in words_of(LINK.sub("", one)) if word not in own), ""]) for one in (text, other)
-    )
-    return share_in(*lines) > 0.5
+
+    def line_of(content: str) -> str:
+        return f" {' '.join(word for word in words_of(LINK.sub('', content)) if word not in own)} "
+
+    return share_in(line_of(text), line_of(other)) > 0.5
 
 
 class Visit(NamedTuple):
@@ -8509,7 +8402,7 @@ class Visit(NamedTuple):
     entry: Entry | None
     detoured: bool = False
     canonical: str = ""
-    marks: frozenset[str] = frozenset()  # noindex, nofollow
+    marks: WordSet = frozenset()  # noindex, nofollow
     actions: Sequence[str] = ()  # links that are marked as such
     is_sitemap: bool = False
 
@@ -8527,7 +8420,7 @@ def links_in(document: Document, page: Page) -> tuple[list[str], list[str]]:
     return plain, marked
 
 
-def robots_marks(document: Document, header: str) -> frozenset[str]:
+def robots_marks(document: Document, header: str) -> WordSet:
     stated = [node.get("content") for node in document.found["meta"] if node.get("name").lower() in ("robots", NAME)]
     tokens = ROBOTS_TOKEN.findall(",".join([*stated, header]).lower())
     marks = frozenset(mark for agent, mark in tokens if agent in ("", NAME))
@@ -8544,10 +8437,7 @@ class CrawlDownloader(Downloader):
     def __init__(self, network: Network, pacer: Pacer, objection: Callable[[str], str]) -> None:
         super().__init__(network, network.config.user_agent or OWN_AGENT, True, refresh_target)
         self.pacer = pacer
-        self.judge = objection
-
-    def objection(self, url: str) -> str:
-        return self.judge(url)
+        self.objection = objection
 
     def check(self, url: str, detoured: bool, deadline: Deadline) -> None:
         super().check(url, detoured, deadline)
@@ -8555,21 +8445,6 @@ class CrawlDownloader(Downloader):
             self.pacer.calls = 1
             self.pacer.window = delay
         self.pacer.wait_turn(deadline)
-
-
-class CrawlState:
-    """What a crawl knows besides each URL's outcome. All of it is JSON, so that an interrupted crawl can go on."""
-
-    def __init__(self) -> None:
-        self.folder = ""  # the URL that all pages start with, once the start page is known
-        self.requests = 0
-        self.has_all_sitemaps = True
-        self.blanket_marks: list[str] = []  # those that even the start page has, and that so say nothing
-        self.listed: dict[str, bool] = {}  # the page_identity of each page in the sitemaps
-        self.texts: dict[str, str] = {}  # the first URL to give each text, by its digest
-        self.canonicals: dict[str, str] = {}  # for each page that was stored, the URL that it names as its true one
-        self.waste: dict[str, float] = {}  # for each shape of URL, how many gave nothing new
-        self.passed_over: dict[str, str] = {}  # links that were not followed, though another may yet lead there
 
 
 class Crawl(Update):
@@ -8580,26 +8455,32 @@ class Crawl(Update):
         self.network = Network(config, name)
         self.pacer = Pacer()
         self.downloader = CrawlDownloader(self.network, self.pacer, self.objection)
-        self.state = CrawlState()
+        self.folder = ""  # the URL that all pages start with, once the start page is known
+        self.blanket_marks: WordSet = frozenset()  # those that even the start page has, and that so say nothing
+        self.listed: set[str] = set()  # the page_identity of each page in the sitemaps
+        self.has_all_sitemaps = True
+        self.texts: dict[str, str] = {}  # the first URL to give each text, by its digest
+        self.canonicals: dict[str, str] = {}  # for each page that was stored, the URL that it names as its true one
+        self.waste: dict[str, float] = defaultdict(float)  # for each shape of URL, how many gave nothing new
+        self.passed_over: dict[str, str] = {}  # links that were not followed, though another may yet lead there
+        self.resumed = dict(self.db.execute("SELECT url, digest FROM pages WHERE pending AND source = ?", [name]))
+        self.requests = 0
         self.waiting: OrderedDict[str, deque[str]] = OrderedDict()  # by shape; the first shape has the next turn
         self.silences = 0
 
-    def ledgers(self) -> list[dict[str, Any]]:
-        return [self.outcomes, self.reasons, self.aliases, self.rewritten, vars(self.state)]
-
     def read(self) -> None:
-        self.outcomes[self.name] = WAITING_URL
-        (saved,) = self.db.execute("SELECT max(progress) FROM sources WHERE name = ?", [self.name]).fetchone()
-        for ledger, entries in zip(self.ledgers(), json.loads(saved or "[]")):
-            ledger.update(entries)
-        for url in [url for url, outcome in self.outcomes.items() if outcome == WAITING_URL]:
-            self.enqueue(url)
+        self.enqueue(self.name)
         self.run()
         self.follow(self.stamps)  # the older pages that no link led to come last, so that they crowd out no new one
         self.run()
-        for url in list(self.state.canonicals):  # a view may have come before its page
-            self.skip_as_view(url, *self.stored(url))
+        for url in list(self.canonicals):  # a view may have come before its page
+            self.skip_as_view(url, *self.stored(url)[:2])
         self.conclude()
+
+    def stored(self, url: str) -> tuple[str, str, str]:
+        """The title, the text and the links of the newest copy of a page."""
+        sql = "SELECT title, content, links FROM pages JOIN copies USING (id) WHERE url = ? ORDER BY pending DESC"
+        return self.db.execute(sql, [url]).fetchone() or ("", "", "")
 
     def conclude(self) -> None:
         """Say what was left undone."""
@@ -8611,12 +8492,15 @@ class Crawl(Update):
             for url in left:
                 self.skip(url, "The crawl ended before its turn.", NOT_READ)
         unnamed = [self.below(url) for url, reason in self.reasons.items() if reason == NOT_NAMED]
-        if unnamed and self.state.requests == 1:
+        if unnamed and self.requests == 1:
             self.problems.append(
                 f"Only the start page was read. {NOT_NAMED} Its links suggest: {suggested_globs(unnamed)}. Use an "
                 "account that can only read; --include '*' is your word that it can change nothing."
             )
-        self.reasons |= {url: reason for url, reason in self.state.passed_over.items() if url not in self.outcomes}
+        site = urljoin(self.folder, "/")
+        self.reasons |= {
+            url: why for url, why in self.passed_over.items() if url not in self.outcomes and url.startswith(site)
+        }
 
     def enqueue(self, url: str) -> None:
         self.outcomes[url] = WAITING_URL
@@ -8628,49 +8512,36 @@ class Crawl(Update):
         url = urls.popleft()
         if urls:
             self.waiting[shape] = urls
-        if self.is_spent(url) and page_identity(url) not in self.state.listed and url not in self.stamps:
+        if self.is_spent(url) and page_identity(url) not in self.listed and url not in self.stamps:
             self.skip(url, "Other addresses of its shape only repeated pages.")
         return url if self.outcomes[url] == WAITING_URL else ""
 
     def is_spent(self, url: str) -> bool:
-        return self.state.waste.get(shape_of(url), 0) >= MAX_WASTE
+        return self.waste[shape_of(url)] >= MAX_WASTE
 
-    def may_go_on(self, running: int) -> bool:
-        return self.state.requests + running < self.config.max_pages and self.silences < MAX_SILENCES
+    def has_room(self, running: int) -> bool:
+        return self.requests + running < self.config.max_pages and self.silences < MAX_SILENCES
 
     def run(self) -> None:
-        next_save = math.inf  # nothing is new
-        pause = POLL_SECONDS
         with Jobs[Visit](Deadline()) as jobs:
-            while (may_start := self.waiting and self.may_go_on(len(jobs.running))) or jobs.running:
+            while (may_start := self.waiting and self.has_room(len(jobs.running))) or jobs.running:
                 if may_start and len(jobs.running) < (1 if self.pacer.calls else CRAWL_REQUESTS):
                     if url := self.next_url():
                         jobs.start(url, partial(self.visit, url))
-                elif time.monotonic() < next_save and jobs.wait(next_save - time.monotonic()):
-                    self.take(*jobs.next())
-                    self.tick()
-                    next_save = min(next_save, time.monotonic() + pause)
-                else:
-                    started = time.monotonic()
-                    self.save()
-                    pause = max(POLL_SECONDS, 20 * (time.monotonic() - started))  # saving takes a twentieth at most
-                    next_save = math.inf
-
-    def save(self) -> None:
-        progress = self.config.mask(json.dumps(self.ledgers()))
-        options = json.dumps(self.options._asdict())
-        self.db.execute("INSERT OR IGNORE INTO sources VALUES (?, ?, NULL, NULL)", [self.name, options])
-        self.db.execute("UPDATE sources SET progress = ? WHERE name = ?", [progress, self.name])
-        self.draft.save()
+                    continue
+                if not self.requests % 50 or not jobs.wait(POLL_SECONDS):
+                    self.draft.save()
+                self.take(*jobs.next())
+                self.tick()
 
     def is_inside(self, url: str) -> bool:
         path = unquote(url.partition("?")[0]) + "/"
-        return path.lower().startswith(unquote(self.state.folder).lower())  # many servers ignore case
+        return path.lower().startswith(unquote(self.folder).lower())  # many servers ignore case
 
     def below(self, url: str) -> str:
         """What globs are matched against. A path in a parameter must not pass for a part of the URL's own."""
         path, mark, query = url.partition("?")
-        folder = unquote(self.state.folder or path.rpartition("/")[0])
+        folder = unquote(self.folder or path.rpartition("/")[0])
         return unquote(path)[len(folder) :] + mark + unquote(query).replace("/", "%2F").replace("\\", "%5C")
 
     def objection(self, url: str) -> str:
@@ -8679,14 +8550,14 @@ class Crawl(Update):
         if url == self.name:
             return ""
         if not self.is_inside(url):
-            return f"It is outside {self.state.folder}."
+            return f"It is outside {self.folder}."
         if is_action(url) or OLD_REVISION.search(url) or "***" in url:  # stars stand for a login's key
             return "It is an action, an old version or a sign-out, not a page."
-        is_start = not self.state.folder  # the start page may redirect
-        if is_start or not self.network.has_login(url) or page_identity(url) in self.state.listed:
+        is_start = not self.folder  # the start page may redirect
+        if is_start or not self.network.has_login(url) or page_identity(url) in self.listed:
             return ""
         below = self.below(url)
-        return "" if matches_any(below, self.state.folder + below, self.options.include) else NOT_NAMED
+        return "" if matches_any(below, self.folder + below, self.options.include) else NOT_NAMED
 
     def download(self, downloader: Downloader, url: str, headers: Headers, job: Deadline) -> Response:
         pacer = self.pacer
@@ -8703,7 +8574,9 @@ class Crawl(Update):
         return with_retries(attempt, deadline, when=lambda error: error.status == 429 or error.retry_after > 0)
 
     def visit(self, url: str, job: Deadline) -> Visit:
-        is_start = not self.state.folder
+        is_start = not self.folder
+        if url in self.resumed and not is_start:  # the interrupted run has stored it
+            return Visit(None)
         conditions = {} if is_start else as_object(dig(parse_json(self.stamps.get(url, "")), "conditions"))
         response = self.download(self.downloader, url, HTML_FIRST | conditions, job)
         if response.status == NOT_MODIFIED and "x-robots-tag" not in response.headers:
@@ -8732,7 +8605,7 @@ class Crawl(Update):
     def take(self, url: str, visit: Visit | WebSearchError) -> None:
         is_silent = isinstance(visit, WebSearchError) and visit.kind in ("timeout", "network", "rate_limit")
         self.silences = self.silences + 1 if is_silent else 0
-        self.state.requests += 1
+        self.requests += 1
         links: Sequence[str] = ()
         if isinstance(visit, WebSearchError):
             visit.is_withdrawn &= NOT_NAMED not in visit.message  # it has moved to where we may not look
@@ -8741,29 +8614,27 @@ class Crawl(Update):
             self.outcomes[url] = LEFT_OUT
         elif visit.entry is None:
             self.outcomes[url] = KEPT
-            self.state.texts.setdefault(self.digests.get(url, ""), url)
-            sql = "SELECT links FROM copies JOIN pages USING (id) WHERE url = ?"
-            links = [link for (text,) in self.db.execute(sql, [url]) for link in text.split("\n")]
+            self.texts.setdefault(self.resumed.get(url) or self.digests.get(url, ""), url)
+            links = self.stored(url)[2].split()
         else:
             links = self.take_page(url, visit, visit.entry)
-        if not self.state.folder:
+        if not self.folder:
             self.begin(visit if isinstance(visit, Visit) else Visit(None))
         self.follow(links)
 
     def take_page(self, url: str, visit: Visit, entry: Entry) -> Sequence[str]:
         """Store a page, or say why not. Gives the links to follow."""
         page = entry.page
-        state = self.state
         has_moved = page_identity(url) != page_identity(page.url)
-        is_elsewhere = not state.folder and self.owned and not page.url.startswith(urljoin(min(self.owned), "/"))
+        is_elsewhere = not self.folder and self.owned and not page.url.startswith(urljoin(min(self.owned), "/"))
         if visit.detoured and has_moved and (url in self.digests or is_elsewhere):
             self.skip(url, "It redirects elsewhere for the time being, so its older copy was kept.", FAILED)
             return ()
-        if not state.folder:
-            state.blanket_marks = sorted(visit.marks)
-        marks = visit.marks.difference(state.blanket_marks)
+        if not self.folder:
+            self.blanket_marks = visit.marks
+        marks = visit.marks - self.blanket_marks
         is_named = url == self.name and self.network.has_login(page.url)  # there, --include names further pages
-        self.pass_over(visit.actions, "Its link is marked nofollow, or as an action.")
+        self.passed_over |= dict.fromkeys(visit.actions, "Its link is marked nofollow, or as an action.")
         if "nofollow" in marks or page.obstacle == "login":
             entry = entry._replace(links=())  # they are stored with the page, and followed again while it is unchanged
         if page.obstacle:
@@ -8773,40 +8644,39 @@ class Crawl(Update):
             return self.links_of_view(url, entry.links)
         elif reason := unfit_text(page) or ("" if entry.html else unfit_name(entry.path.split("/"))):
             self.skip(url, reason, GONE if entry.html or page.content else FAILED)
-        elif is_named or not self.skip_by_glob(url, entry.path, state.folder + entry.path):
+        elif is_named or not self.skip_by_glob(url, entry.path, self.folder + entry.path):
             return self.keep(url, entry, visit.canonical)
         return entry.links
 
     def keep(self, url: str, entry: Entry, canonical: str) -> Sequence[str]:
         """Store each text once, and lead the other URLs that gave it there. Gives the links to follow."""
         page = entry.page
-        self.note_rewrite(url, entry)
-        first = self.state.texts.setdefault(entry.digest(), page.url)
+        first = self.texts.setdefault(entry.digest(), page.url)
         for alias in {url, page.url} - {first}:
             self.aliases[alias] = first
             self.outcomes[alias] = GONE
         if first != page.url and shape_of(first) == shape_of(page.url):
             return ()  # the same page again, as under a session id, which would give each link anew
         if first == page.url and self.outcomes.get(first) != KEPT:
-            self.state.canonicals[first] = canonical
+            self.canonicals[first] = canonical
             if not self.skip_as_view(first, page.title, page.content):
                 self.store(entry)
-                self.state.waste[shape_of(url)] = -math.inf
+                self.waste[shape_of(url)] = -math.inf
                 return entry.links
         return self.links_of_view(url, entry.links)
 
     def skip_as_view(self, url: str, title: str, text: str) -> bool:
         """Leave a page out if it repeats the title and most of the text of its canonical page, or a shorter address."""
-        for address in [self.state.canonicals[url], *shorter_addresses(url)]:
+        for address in [self.canonicals[url], *shorter_addresses(url)]:
             original = self.aliases.get(address, address)
             if original == url or self.outcomes.get(original) != KEPT:
                 continue
-            true_title, true_text = self.stored(original)
+            true_title, true_text, _ = self.stored(original)
             if title == true_title and repeats_text(url, text, true_text):
                 self.draft.remove("url = ? AND pending", url)
                 self.outcomes[url] = LEFT_OUT
                 self.reasons[url] = "It is a view of another page, such as an older version or another order."
-                del self.state.canonicals[url]
+                del self.canonicals[url]
                 return True
         return False
 
@@ -8817,29 +8687,24 @@ class Crawl(Update):
         new = [link for link in links if link not in self.outcomes and not self.objection(link)]
         others = (link for link in new if shape_of(link) != shape and not self.is_spent(link))
         if any(link.partition("?")[0] != path or len(link.split("&")) == len(url.split("&")) for link in others):
-            self.state.waste[shape] = -math.inf
+            self.waste[shape] = -math.inf
             return links
-        self.state.waste[shape] = self.state.waste.get(shape, 0) + 1
+        self.waste[shape] += 1
         return [link for link in new if shape_of(link) == shape]
-
-    def pass_over(self, links: Iterable[str], reason: str) -> None:
-        site = urljoin(self.state.folder or self.name, "/")
-        self.state.passed_over |= {link: reason for link in links if link.startswith(site)}
 
     def begin(self, start: Visit) -> None:
         """The start page has answered, or failed. Fix the folder, and add the sitemaps' pages."""
-        levels = zip(*(url.split("/")[:-1] for url in self.owned))
-        known = "".join(names[0] + "/" for names in takewhile(lambda names: len(set(names)) == 1, levels))
+        known = common_folder(list(self.owned))
         if start.is_sitemap:
-            self.state.folder = urljoin(self.name, ".")
+            self.folder = urljoin(self.name, ".")
         elif start.entry and (self.outcomes[self.name] != FAILED or start.entry.page.obstacle == "javascript"):
-            self.state.folder = start_folder(self.name, start.entry.page.url, start.entry.links)
+            self.folder = start_folder(self.name, start.entry.page.url, start.entry.links)
         else:
-            self.state.folder = known if known.count("/") > 2 else self.name.partition("?")[0]
+            self.folder = known if known.count("/") > 2 else self.name.partition("?")[0]
         if not self.silences:
-            listed = list(filter(None, map(crawl_address, self.sitemap_links(start.is_sitemap))))
-            self.state.listed = dict.fromkeys(map(page_identity, listed), True)
-            self.follow(filter(self.is_inside, listed))
+            urls = list(filter(self.is_inside, map(crawl_address, self.sitemap_links(start.is_sitemap))))
+            self.listed = set(map(page_identity, urls))
+            self.follow(urls)
 
     def follow(self, links: Iterable[str]) -> None:
         for url in links:
@@ -8847,37 +8712,33 @@ class Crawl(Update):
                 continue
             below = self.below(url)
             if not self.is_inside(url):
-                self.pass_over([url], f"It is outside {self.state.folder}.")
+                self.passed_over[url] = f"It is outside {self.folder}."
             elif NOT_PAGES.fullmatch(urlsplit(url).path):
-                self.pass_over([url], NOT_A_PAGE)
-            elif self.skip_by_glob(url, below, self.state.folder + below, is_page=False):
+                self.passed_over[url] = NOT_A_PAGE
+            elif self.skip_by_glob(url, below, self.folder + below, is_page=False):
                 continue
             elif reason := self.objection(url):
-                self.skip(url, reason, NOT_READ if reason == NOT_NAMED and self.may_stay(url) else LEFT_OUT)
+                # A copy goes when the sitemap or --include has ceased to name it. Releases before 3.0 needed neither.
+                is_dropped = (
+                    "conditions" in self.stamps.get(url, "")
+                    and self.has_all_sitemaps
+                    and (self.listed or self.options.include)
+                )
+                self.skip(url, reason, NOT_READ if reason == NOT_NAMED and not is_dropped else LEFT_OUT)
             else:
                 self.enqueue(url)
 
-    def may_stay(self, url: str) -> bool:
-        """Whether the copy of a page that may not be requested stays.
-
-        It goes when the sitemap or --include has ceased to name it, unless a release before 3.0 stored it.
-        """
-        has_sitemap = self.state.listed and self.state.has_all_sitemaps
-        return "conditions" not in self.stamps.get(url, "") or not (self.options.include or has_sitemap)
-
     def sitemap_links(self, is_source: bool) -> Iterator[str]:
-        folder = self.state.folder
+        folder = self.folder
         site = urljoin(folder, "/")
         downloader = CrawlDownloader(self.network, self.pacer, lambda url: "It is an action." if is_action(url) else "")
         downloader.limit = MAX_SITEMAP
         downloader.robots_files = self.downloader.robots_files
-        named, guessed = [self.name], []
-        if not is_source:
-            guessed = [folder + "sitemap.xml", site + "sitemap.xml"]
-            named = []
-            with suppress(WebSearchError):  # the start page has failed for the same reason, and says so
-                named = [join_url(site, url) for url in downloader.robots(site, Deadline(FETCH_SECONDS)).sitemaps]
-        maps = list(dict.fromkeys(named + guessed))
+        maps = [self.name] if is_source else []
+        with suppress(WebSearchError):  # the start page has failed for the same reason, and says so
+            maps = maps or [join_url(site, url) for url in downloader.robots(site, Deadline(FETCH_SECONDS)).sitemaps]
+        guessed = [] if is_source else sorted({folder + "sitemap.xml", site + "sitemap.xml"}.difference(maps))
+        maps += guessed
         for number, address in enumerate(maps):
             try:
                 if number >= MAX_SITEMAPS:
@@ -8885,9 +8746,9 @@ class Crawl(Update):
                 body = self.download(downloader, clean_url(address), {"Accept": "*/*"}, Deadline()).body
                 body = b"".join(capped(inflate([body]), MAX_SITEMAP)) if body.startswith(b"\x1f\x8b") else body
             except WebSearchError as error:
-                if address in named or address not in guessed or error.kind == "too_large":
+                if address not in guessed or error.kind == "too_large":
                     self.skip(address, f"This sitemap was not read. {error}", FAILED)
-                    self.state.has_all_sitemaps = False
+                    self.has_all_sitemaps = False
                 continue
             text = decode(body, "", [])
             found = [join_url(address, unescape_closed("".join(groups))) for groups in SITEMAP_ADDRESS.findall(text)]
@@ -8934,7 +8795,7 @@ def read_options(given: Json) -> Json:
         if name == "address" and value is not None:
             options[name] = value and clean_url(value, ANY_SCHEME).rstrip("/")
         elif value is not None:
-            globs = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+            globs = listed(value)
             if not all(isinstance(glob, str) for glob in globs):
                 raise WebSearchError("invalid", f"{name} takes a glob or a list of globs, each as a str.")
             options[name] = list(filter(None, (unquoted(glob) for text in globs for glob in split_globs(text))))
@@ -8979,8 +8840,8 @@ class Index:
         settings = [getattr(config, name) for name in SETTINGS if name not in ("verbose", "providers")]
         with updating(self.path, [names, options, accept_removals, settings]) as draft:
             known = {name: json.loads(text) for name, text in draft.db.execute("SELECT name, options FROM sources")}
-            for name in known.keys() - set(names) if options.get("address") else ():
-                if known[name].get("address") == options["address"]:
+            for name in known.keys() - set(names):
+                if options.get("address") and known[name].get("address") == options["address"]:
                     raise WebSearchError("invalid", f"{name} has that address already. Remove it, or give another.")
             reports = []
             for name in names or [name for name in known if name != OWN_PAGES]:
@@ -9029,7 +8890,6 @@ class Index:
             sources = draft.db.execute("SELECT name, options FROM sources").fetchall()
             name = next((known for known, text in sources if json.loads(text).get("address") == name.rstrip("/")), name)
             count = draft.remove("source = ? OR (source = ? AND url = ?)", name, OWN_PAGES, name)
-            draft.db.execute("DELETE FROM unreadable WHERE source = ?", [name])
             if not draft.db.execute("DELETE FROM sources WHERE name = ?", [name]).rowcount and not count:
                 raise WebSearchError("invalid", f"{name} is not a source of this index. See them with: index --list")
             draft.is_wanted = True
@@ -9092,8 +8952,8 @@ def race(providers: Sequence[Provider], query: Query, session: str, deadline: De
                     errors[name] = outcome
         except WebSearchError as error:
             errors |= dict.fromkeys([*jobs.running, *(provider.name for provider in waiting)], error)
-    if cancellation := next((error for error in errors.values() if error.kind == "cancelled"), None):
-        raise cancellation  # as it is, so that a caller who shares this search takes it over
+    if deadline.parent:
+        deadline.parent.check()  # a cancellation is no provider's failure
     return combined(answers, errors)
 
 
@@ -9101,20 +8961,10 @@ def brief(hit: SearchResult) -> SearchResult:
     return hit._replace(snippet=shortened(hit.snippet, SHORT_SNIPPET))
 
 
-class Copy(NamedTuple):
-    """One download, and the views that have been made of it."""
-
-    response: Response
-    pages: dict[FetchOptions, Page]
-
-
-def weigh_page(page: Page) -> int:
+def weigh_page(page: Page | None) -> int | None:
+    if not page or page.obstacle:
+        return None
     return 1000 + sys.getsizeof(page.content) + 200 * (len(page.anchors) + len(page.headings))
-
-
-def weigh_copy(copy: Copy) -> int | None:
-    pages = list(copy.pages.values())
-    return None if pages[0].obstacle else len(copy.response.body) + sum(map(weigh_page, pages))
 
 
 def weigh_results(results: Results) -> int | None:
@@ -9136,16 +8986,14 @@ class Client:
         self.converter = Converter(config)
         index = self.providers.get(IndexProvider.name)
         self.files = index.files if isinstance(index, IndexProvider) else list(map(IndexFile, config.index))
-        self.stored: Cache[Page | None] = Cache(CACHE_BYTES // 2, lambda page: weigh_page(page) if page else None)
-        self.copies = Cache(CACHE_BYTES, weigh_copy)
+        self.downloads: Cache[Response] = Cache(CACHE_BYTES // 2, lambda response: 1000 + len(response.body))
+        self.pages: Cache[Any] = Cache(CACHE_BYTES // 2, weigh_page)
         self.searches = Cache(CACHE_BYTES // 8, weigh_results)
-        self.versions: OrderedDict[object, str] = OrderedDict()  # of the pages that are being read in parts
 
     def __enter__(self) -> Client:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.network.close()
         self.converter.pdfs.close()
 
     def fetch(
@@ -9168,7 +9016,7 @@ class Client:
         if not is_file:
             self.network.policy.check_host(*endpoint_of(url))
         key = (url, format == "html")
-        is_live = fresh or self.copies.has(key)  # the later parts of a fresh page come from the same copy
+        is_live = fresh or self.downloads.has(key)  # the later parts of a fresh page come from the same copy
         problems: list[str] = []
         if (is_file or not is_live) and (page := self.read_stored(url, options, problems, deadline)):
             return page
@@ -9177,7 +9025,7 @@ class Client:
         if is_file:
             raise WebSearchError("refused", "Refused: that file is not in the index, and the disk is never read.")
         try:
-            page = self.read_live(key, options, fresh, deadline)
+            page = within(deadline, partial(self.read_live, key, options, fresh))
         except WebSearchError as error:
             raise error.saying(" ".join([error.message, *problems])) from None
         if page.obstacle and not page.content:
@@ -9189,7 +9037,7 @@ class Client:
         for file in newest_first(self.files):
             read = partial(within, deadline, partial(file.copy_of, url, options, self.config))
             try:
-                page = self.stored.get((file, file.version(), url, options), read, deadline)
+                page: Page | None = self.pages.get((file, file.version(), url, options), read, deadline)
             except WebSearchError as error:
                 if error.kind != "setup":
                     raise
@@ -9199,32 +9047,20 @@ class Client:
                 if not page.url.startswith("file:"):
                     self.network.policy.check_host(*endpoint_of(page.url))
                 return page
-        return within(deadline, partial(self.list_folder, url)) if self.files and not urlsplit(url).query else None
+        return within(deadline, partial(listing, self.files, url)) if self.files else None
 
-    def list_folder(self, url: str, job: Deadline) -> Page | None:
-        """What the index holds under an address, if anything."""
-        folder = url.rstrip("/*") + "/"
-        sql = "SELECT title, url, '', date FROM pages WHERE url BETWEEN ? AND ?"
-        pages = {}
-        for file in self.files:
-            with suppress(WebSearchError), file.reading(job) as db:
-                pages |= {row[1]: SearchResult(*row) for row in db.execute(sql, [folder, folder + "\uffff"])}
-        return listing(folder, sorted(pages.values(), key=attrgetter("date"), reverse=True)) if pages else None
-
-    def read_live(self, key: tuple[str, bool], options: FetchOptions, fresh: bool, deadline: Deadline) -> Page:
-        def convert(response: Response, job: Deadline) -> Page:
-            return self.converter.convert(response, options, job)[0]
-
-        def download(job: Deadline) -> Copy:
-            url, wants_html = key
-            response = self.downloader.get(url, HTML_FIRST if wants_html else MARKDOWN_FIRST, job)
-            return Copy(response, {options: convert(response, job)})
-
-        copy = self.copies.get(key, lambda: within(deadline, download), deadline, fresh)
-        if options not in copy.pages:
-            copy.pages[options] = within(deadline, partial(convert, copy.response))
-            self.copies.weigh_again(key)
-        return copy.pages[options]
+    def read_live(self, key: tuple[str, bool], options: FetchOptions, fresh: bool, job: Deadline) -> Page:
+        """Each view of a download is made once. A download that gives no page is not kept."""
+        url, wants_html = key
+        download = partial(self.downloader.get, url, HTML_FIRST if wants_html else MARKDOWN_FIRST, job)
+        response = self.downloads.get(key, download, job, fresh)
+        view = (key, hash(response.body), options)
+        try:
+            page: Page = self.pages.get(view, lambda: self.converter.convert(response, options, job)[0], job)
+        finally:
+            if not self.pages.has(view):
+                self.downloads.forget(key)
+        return page
 
     def extract(self, html: str | bytes, url: str = "", format: str = "markdown", full_page: bool = False) -> Page:
         """Read HTML, or any file that we have a reader for. `url` makes its links absolute. Nothing is fetched."""
@@ -9233,7 +9069,7 @@ class Client:
     def search(
         self,
         query: str,
-        num_results: int | None = None,
+        num_results: int | None = RESULTS,
         *,
         also: Sequence[str] = (),
         include_domains: Iterable[str] = (),
@@ -9248,7 +9084,10 @@ class Client:
         deadline: Deadline | None = None,
         progress: Progress = lambda message: None,
     ) -> Results:
-        """Search with the providers in use, or with `provider` alone. An empty list means that one found nothing."""
+        """Search with the providers in use, or with `provider` alone. An empty list means that one found nothing.
+
+        With `num_results` None, the index leaves out a weak tail.
+        """
         asked = make_query(
             query, RESULTS if num_results is None else num_results, include_domains, exclude_domains, also
         )
@@ -9328,11 +9167,12 @@ class Client:
             raise WebSearchError("refused", f"Refused: {host} is private, and DeepSeek cannot reach it. Use web_fetch.")
         deadline = Deadline(FETCH_SECONDS, parent)
 
-        def download(job: Deadline) -> Copy:
+        def read(job: Deadline) -> Page:
             self.downloader.check(url, False, job)
-            return Copy(Response(url, 200, {}, b""), {FetchOptions(): reader.read_page(url, job)})
+            return reader.read_page(url, job)
 
-        return self.copies.get((url, reader), lambda: within(deadline, download), deadline).pages[FetchOptions()]
+        page: Page = self.pages.get((url, reader), partial(within, deadline, read), deadline)
+        return page
 
 
 @cache
@@ -9340,7 +9180,7 @@ def default_client() -> Client:
     return Client()
 
 
-def search(query: str, num_results: int | None = None, **options: Any) -> list[SearchResult]:
+def search(query: str, num_results: int | None = RESULTS, **options: Any) -> list[SearchResult]:
     """Client.search, with settings from the environment."""
     return default_client().search(query, num_results, **options)
 
@@ -9364,7 +9204,6 @@ def extract(html: str | bytes, url: str = "", format: str = "markdown", full_pag
 MAX_OUTLINE = 2500
 QUERY_REPLY = 5000  # characters at most, unless the caller asks for more
 FETCH_ARGUMENTS = word_set("url format full_page fresh timeout")
-MAX_VERSIONS = 5000  # remembered, for callers who read on without saying which version they began with
 CHANGED = "Note: The page has changed since the earlier part was read, so the parts may not join. Start again from 0."
 MARK_NAMES = "(?:text|info|outline|hits)"
 LIKE_A_MARK = (
@@ -9416,23 +9255,19 @@ def hit_head(number: int, hit: SearchResult) -> str:
 
 
 def render_results(results: Results, budget: int) -> str:
-    opening = f"{len(results)} result{'s' * (len(results) != 1)} from {results.provider}."
+    opening = f"{len(results)} {'result' if len(results) == 1 else 'results'} from {results.provider}."
     if not results and not results.filtered_out:
         opening = f"Nothing matched at {results.provider}. Try fewer or other words."
     heads = [hit_head(number, hit) for number, hit in enumerate(results, 1)]
     top = [opening, *(f"Note: {note}" for note in results.notes)]
-    while len(heads) > 1 and sum(map(reply_length, top + heads)) + 60 > budget:
+    while (room := budget - 60 - sum(reply_length(line) + 16 for line in top + heads)) < 0 and len(heads) > 1:
         heads.pop()
         top[0] = f"{opening} Only the first {len(heads)} fit the size limit."
-    room = budget - 60 - sum(reply_length(line) + 10 for line in top + heads)
-    sizes = [reply_length(quoted(hit.snippet)) for hit in results[: len(heads)]]
-    hits = []
-    for head, hit, size, share in zip(heads, results, sizes, fair_shares(sizes, room)):
-        text = hit.snippet
-        while text and reply_length(quoted(text)) > share:
-            size = min(reply_length(text) * share // reply_length(quoted(text)) - 6, size - 6)
-            text = shortened(hit.snippet, size) if size >= 20 else ""
-        hits.append(f"{head}\n{quoted(text)}".rstrip())
+    texts = [quoted(hit.snippet) for hit in results[: len(heads)]]
+    shares = fair_shares(list(map(reply_length, texts)), room)
+    hits = [
+        f"{head}\n{shortened(text, share) if share else ''}".rstrip() for head, text, share in zip(heads, texts, shares)
+    ]
     return "\n".join(filter(None, [*top, fenced(hits="\n\n".join(hits))]))
 
 
@@ -9447,7 +9282,7 @@ def outline(page: Page, budget: int) -> str:
     step = math.ceil(sum(reply_length(line) + 1 for line in shown) / max(1, budget))
     if len(shown) < 2 or step >= len(shown):
         return ""
-    sampled = f", one in {step} shown" * (step > 1)
+    sampled = f", one in {step} shown" if step > 1 else ""
     return "\n".join([f"(start_index and heading{sampled})", *shown[::step]])
 
 
@@ -9465,40 +9300,24 @@ def fragment_start(page: Page, url: str) -> tuple[int, list[str]]:
         if page.anchors.get(name, len(page.content)) < len(page.content):
             return page.anchors[name], []
     wanted = name_of(unquote(fragment))
-    for heading in page.headings[:50_000] if wanted else ():
+    if not wanted:
+        return 0, []
+    for heading in page.headings[:50_000]:
         if wanted in (name_of(heading.text), name_of(AROUND_A_NAME.sub("", heading.text))):
             return heading.start, []
     return 0, [f"Note: #{one_line(asked, 80)} is not in this text, so it is shown from the start."] if asked else []
 
 
-def version_of(page: Page, arguments: Json, client: Client) -> tuple[str, list[str]]:
-    """A short name for this text of the page, and a note if the caller began with another."""
-    version = f"{zlib.crc32(page.content.encode()):08x}"[:6]
-    options = checked_options(arguments.get("format", "markdown"), arguments.get("full_page", False))
-    key = hash((without_fragment(arguments["url"]), options))
-    earlier = client.versions.get(key, version)
-    if not arguments.get("start_index"):
-        client.versions[key] = version
-        if len(client.versions) > MAX_VERSIONS:
-            client.versions.popitem(last=False)
-        return version, []
-    return version, [CHANGED] if arguments.get("version", "v" + earlier) != "v" + version else []
+def version_of(page: Page) -> str:
+    """A short name for this text of the page."""
+    return f"v{zlib.crc32(page.content.encode()):08x}"[:7]
 
 
-def part_end(page: Page, start: int, limit: int) -> int:
-    """Between blocks, and before a listing if the next part can hold it whole."""
-    end = boundary(page.content, start, limit)
-    fence = fence_at(page, end) if end < len(page.content) else None
-    if fence and fence.start() > start and page.content.find(fence[2], end, fence.start() + limit - start) >= 0:
-        return fence.start()
-    return end
-
-
-def render_part(page: Page, tool: str, arguments: Json, client: Client) -> str:
+def render_part(page: Page, tool: str, arguments: Json, max_chars: int) -> str:
     """One part of a page. The range and the next call come first, where no client cuts them off."""
     text = page.content
-    max_chars = client.config.max_chars
-    version, notes = version_of(page, arguments, client)
+    version = version_of(page)
+    notes = [] if arguments.get("version", version) == version else [CHANGED]
     start = arguments.get("start_index", 0)
     if not start:  # models send 0 for "not given"
         start, notes = fragment_start(page, arguments["url"])
@@ -9509,14 +9328,15 @@ def render_part(page: Page, tool: str, arguments: Json, client: Client) -> str:
     room = max(100, max_chars - len(render_page(page, notes)) - len(arguments["url"]) - 300)
     end = min(fitting(text, start, room), start + length)
     contents = outline(page, min(MAX_OUTLINE, room // 8, length // 2)) if not start and end < len(text) else ""
-    end = part_end(page, start, min(end, fitting(text, start, room - len(contents))))
+    end = boundary(text, start, min(end, fitting(text, start, room - len(contents))))
     if end < len(text):
         again = present({name: arguments.get(name) for name in ("format", "full_page", "max_length")})
-        following = {"url": without_fragment(arguments["url"]), **again, "start_index": end, "version": "v" + version}
+        following = {"url": without_fragment(arguments["url"]), **again, "start_index": end, "version": version}
         notes.insert(0, f"Characters {start}-{end} of {len(text)}. Next part: {call_text(tool, **following)}")
     elif start:
         notes.insert(0, f"Characters {start}-{end} of {len(text)}. This is the last part.")
-    notes += ["Note: The page has no text."] * (not text and not page.image)
+    elif not text and not page.image:
+        notes.append("Note: The page has no text.")
     body = (lead_in(page, start) if fence_at(page, start) else "") + text[start:end]
     if end < len(text) and fence_at(page, end):
         body = with_fence_closed(body)
@@ -9592,7 +9412,9 @@ class Parameter(NamedTuple):
             result = convert(value)
             if self.choices:
                 return {choice: choice for choice in self.choices}[str(result).lower()]
-            return None if self.least and not result else min(result, self.most) if self.most else result
+            if self.least and not result:  # models send 0 for "not given"
+                return None
+            return min(result, self.most) if self.most else result
         expected = "one of " + ", ".join(self.choices) if self.choices else expected
         raise WebSearchError("invalid", f"{name} must be {expected}, not {one_line(repr(value), 60)}.")
 
@@ -9615,8 +9437,7 @@ def run_fetch(arguments: Json, context: Context) -> Outcome:
     options: Json = {name: arguments[name] for name in arguments.keys() & FETCH_ARGUMENTS}
     page = client.fetch(deadline=deadline, **options)
     if "query" not in arguments or not page.content or arguments.get("start_index"):
-        return render_part(page, "web_fetch", arguments, client), page
-    version_of(page, arguments, client)
+        return render_part(page, "web_fetch", arguments, client.config.max_chars), page
     text = render_passages(page, arguments, client.config.max_chars, deadline)
     if not text and not options.get("full_page") and page.media_type == "text/html":
         whole = client.fetch(deadline=deadline, **{**options, "full_page": True, "fresh": False})
@@ -9661,7 +9482,7 @@ def run_deepseek_search(arguments: Json, context: Context) -> Outcome:
 def run_deepseek_fetch(arguments: Json, context: Context) -> Outcome:
     reader: Any = context.client.providers[DeepSeek.name]
     page = context.client.fetch_through(reader, arguments["url"], context.deadline)
-    text = render_part(page, "deepseek_fetch", {"max_length": 8000, **arguments}, context.client)
+    text = render_part(page, "deepseek_fetch", {"max_length": 8000, **arguments}, context.client.config.max_chars)
     return text if page.content else UNREAD, page
 
 
@@ -9912,7 +9733,8 @@ class ModernEra:
         if not isinstance(version, str) or not isinstance(meta.get(META + "clientCapabilities"), dict):
             raise ProtocolError(INVALID_PARAMS, f"_meta needs {META}protocolVersion and {META}clientCapabilities.")
         expected = {"mcp-protocol-version": version, "mcp-method": method}
-        expected |= {"mcp-name": params.get("name", "")} if method == "tools/call" else {}
+        if method == "tools/call":
+            expected["mcp-name"] = params.get("name", "")
         for name, value in expected.items():
             if peer.headers is not None and header_text(peer.headers.get(name)) != value:
                 raise ProtocolError(HEADER_MISMATCH, f"The {name} header is missing, or differs from the body.")
@@ -10483,7 +10305,8 @@ def doctor(client: Client, url: str | None, say: Progress) -> bool:
     checks = {name: partial(try_provider, provider) for name, provider in client.providers.items()}
     if config.ca_bundle or config.client_cert:
         checks["certificate files"] = partial(make_tls_context, config, False, True)
-    checks |= {url: partial(client.fetch, url, fresh=True)} if url else {}
+    if url:
+        checks[url] = partial(client.fetch, url, fresh=True)
     say("Checks")
     for name, check in checks.items():
         started = time.monotonic()
@@ -10493,9 +10316,6 @@ def doctor(client: Client, url: str | None, say: Progress) -> bool:
         except WebSearchError as error:
             healthy = False
             say(f"  FAILED  {name}, at the step: {STEPS.get(error.kind, error.kind)}. {error}")
-            target = client.providers[name].place() if name in client.providers else name
-            if error.status and target.startswith("http:") and client.network.proxy_for(target):
-                say("          That answer may be the proxy's own. --no-proxy names hosts to reach without it.")
     say(f"Client configuration\n{client_block(config)}")
     return healthy
 
