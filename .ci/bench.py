@@ -1,21 +1,25 @@
 """Measures this server beside its peers, in one run and on loopback.
 
-    python .ci/bench.py WCXB_FOLDER QUESTIONS_FOLDER [extraction] [server] [index] [answers] [scale] [office] [features]
+    python .ci/bench.py DATA_FOLDER [PART...]
+
+DATA_FOLDER holds the folders wcxb, news-and-languages and questions. The parts are extraction, news, server, index,
+answers, first_replies, scale, sources, office and features.
 
 With no part named, all run. They need `pip install trafilatura psutil` beside the tests' packages, and Debian's
-kiwix-tools, zim-tools, mandoc, pandoc, libreoffice, python3.11-doc and postgresql-doc-15. REFERENCE_PYTHON names an
-interpreter that has mcp-server-fetch, and CONVERTERS_PYTHON one that has markitdown[docx,xlsx,pptx] and
+kiwix-tools, zim-tools, mandoc, pandoc, libreoffice and the manuals that manual_questions.json names. REFERENCE_PYTHON
+names an interpreter that has mcp-server-fetch, and CONVERTERS_PYTHON one that has markitdown[docx,xlsx,pptx] and
 firecrawl-anydoc. PREVIOUS may name another copy of web_search_mcp.py, to measure beside this one.
 """
 
 import contextlib
+import gzip
 import importlib.util
 import itertools
 import json
 import os
-import py_compile
 import random
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -25,6 +29,7 @@ from pathlib import Path
 from statistics import mean, median
 
 import manuals
+import news_and_languages
 import office
 import psutil
 import questions
@@ -35,6 +40,7 @@ from rig import LOOPBACK, OURS, Http, Site, Stdio, ask_tool, show, start_listene
 import web_search_mcp as product
 
 HTML = "text/html; charset=utf-8"
+POLICY = Path("/usr/share/doc/debian-policy/policy.pdf.gz")
 serial = itertools.count()  # makes a URL or a query that no cache has seen
 PREVIOUS = os.environ.get("PREVIOUS")
 
@@ -72,25 +78,38 @@ def extraction(samples):
     show("HTML to Markdown on the pages that have their scripts, mean ms, the better of two runs", rows)
 
 
+def news(folder):
+    import trafilatura
+
+    ways = {
+        "ours": lambda html, url: product.extract(html, url, "text").content,
+        "trafilatura": lambda html, url: trafilatura.extract(html, url=url) or "",
+    }
+    rows = [[name, *news_and_languages.scores(folder, way).values()] for name, way in ways.items()]
+    show("Main content, F1", [["", "news", "languages"], *rows])
+
+
 def server(samples):
     pages = random.Random(1).sample([sample for sample in samples if "<script" in sample.html], 41)
     site = Site(lambda request: (HTML, pages[int(request.path[1:])].html.encode()))
     peer = [os.environ.get("REFERENCE_PYTHON", sys.executable), "-m", "mcp_server_fetch"]
     scratch = tempfile.TemporaryDirectory()
-    bytecode = py_compile.compile(product.__file__, f"{scratch.name}/server.pyc")  # as an installed command has it
+    copy = shutil.copy(product.__file__, scratch.name)
+    subprocess.run([sys.executable, "-m", "py_compile", copy], check=True)  # as installing it would
     servers = {
         "ours": ([*OURS, "--stdio", *LOOPBACK], "web_fetch"),
-        "ours, as bytecode": ([sys.executable, bytecode, "--stdio", *LOOPBACK], "web_fetch"),
+        "ours, with -m": ([sys.executable, "-m", "web_search_mcp", "--stdio", *LOOPBACK], "web_fetch"),
         "mcp-server-fetch": ([*peer, "--ignore-robots-txt", "--allow-private-ips"], "fetch"),
     }
     servers |= {"previous": ([sys.executable, PREVIOUS, "--stdio", *LOOPBACK], "web_fetch")} if PREVIOUS else {}
     starts, fetches = {name: [] for name in servers}, {name: [] for name in servers}
+    start = partial(Stdio, folder=scratch.name, PATH="")  # without node, the peer takes its faster way
     # They take turns, so that a change in the machine's load falls on all alike.
     for _, (name, (line, _)) in itertools.product(range(9), servers.items()):
-        with Stdio(line, PATH="") as driver:  # without node, the peer takes its faster way
+        with start(line) as driver:
             starts[name].append((driver.start_ms, psutil.Process(driver.process.pid).memory_info().rss / 1e6))
     with contextlib.ExitStack() as stack:
-        drivers = {name: stack.enter_context(Stdio(line, PATH="")) for name, (line, _) in servers.items()}
+        drivers = {name: stack.enter_context(start(line)) for name, (line, _) in servers.items()}
         for number, (name, (_, tool)) in itertools.product(range(len(pages)), servers.items()):
             arguments = {"url": f"{site.url}/{number}"}
             fetches[name].append(timed(drivers[name].ask, "tools/call", name=tool, arguments=arguments))
@@ -173,7 +192,7 @@ def build(folder):
     return product.Client(product.Config(index=path)), time.perf_counter() - started, peak / 1e6
 
 
-def index(samples):
+def index():
     rows = [["", "ours", "Kiwix", "less shortfall"]]
     with tempfile.TemporaryDirectory() as scratch:
         for manual in manuals.MANUALS:
@@ -193,14 +212,40 @@ def answers(folder):
     with tempfile.TemporaryDirectory() as scratch:
         questions.make_man_pages(Path(scratch, "man"))
         client = build(Path(scratch, "man"))[0]
-        rows = [["", "right page, MRR@10", "option shown", "characters", "XQuAD, mean", "worst language"]]
+        rows = [["", "right page, MRR@10", "option shown", "characters", "in passages", "XQuAD", "worst language"]]
         for title, set_aside in (("tuned on", False), ("set aside", True)):
             tasks, found = questions.tasks(folder, set_aside), dict(questions.answers_found(folder, set_aside))
             on_tasks = [questions.right_page(client, tasks), *questions.option_shown(client, tasks)]
+            on_tasks.append(questions.option_in_passages(client, Path(scratch, "man"), tasks))
             rows.append(
                 [title, *on_tasks, mean(found.values()), f"{min(found.values()):.3f} ({min(found, key=found.get)})"]
             )
     show("Questions in plain words", rows)
+
+
+def first_replies():
+    rows = [["", "also", "answer shown", "characters", "median ms"]]
+    with tempfile.TemporaryDirectory() as scratch:
+        halves = {"tuned on": questions.manual_questions(False), "set aside": questions.manual_questions(True)}
+        path = f"{scratch}/manuals.db"
+        product.Index(path).add(*sorted({row["folder"] for half in halves.values() for row in half}))
+        for (title, half), with_also in itertools.product(halves.items(), (False, True)):
+            with product.Client(product.Config(index=path)) as client:
+                shown, sizes, times = zip(*questions.first_replies(client, half, with_also))
+            rows.append([title, with_also, f"{sum(shown)} of {len(half)}", median(sizes), median(times)])
+    show("Questions on five manuals in one index, by the first reply", rows)
+
+
+def sources():
+    rows = [["sources", "build, ms", "update, ms"]]
+    for count in (50, 500):
+        with tempfile.TemporaryDirectory() as scratch:
+            paths = [Path(scratch, f"{number}.md") for number in range(count)]
+            for path in paths:
+                path.write_text(f"# Berth {path.stem}\n\nFerry {path.stem} leaves every hour.", encoding="utf-8")
+            add = partial(product.Index(f"{scratch}/i.db").add, *map(str, paths))
+            rows.append([count, timed(add), timed(add)])
+    show("One small file for each source", rows)
 
 
 def scale(samples):
@@ -233,7 +278,7 @@ def through_each_interface(flags, tool, arguments):
 
     def by_command(**given):
         first, *rest = given.items()
-        options = [part for name, value in rest for part in (product.flag_of(name), str(value))]
+        options = [f"{product.flag_of(name)}={item}" for name, value in rest for item in product.listed(value)]
         subprocess.run([*OURS, command, first[1], *options, *flags], check=True, capture_output=True)
 
     with Stdio([*OURS, "--stdio", *flags]) as stdio, Http([*OURS, *flags]) as http, product.Client(config) as client:
@@ -247,14 +292,21 @@ def through_each_interface(flags, tool, arguments):
         return [median(time.sleep(pause) or timed(way, **arguments()) for _ in range(3)) for way in ways]
 
 
-def features(samples):
-    from test_web_search_mcp import pdf
+def index_features(flags, folder):
+    wordings = {"also": ["left join", "keep rows without a match", "null for missing rows"]}
+    ways = {
+        "also": lambda: {"query": f"outer join {next(serial)}", **wordings},
+        "site: alone": lambda: {"query": f"site:{folder.as_uri()}/"},
+    }
+    return [[f"search index {name}", *through_each_interface(flags, "web_search", way)] for name, way in ways.items()]
 
+
+def features():
     bodies = {
         "small": (HTML, (manuals.POSTGRES / "tutorial-join.html").read_bytes()),
         "large": (HTML, (manuals.PYTHON / "library" / "stdtypes.html").read_bytes()),
-        "pdf-1": ("application/pdf", pdf("Tide tables")),
-        "pdf-200": ("application/pdf", pdf(*["Tide tables " * 200] * 200)),
+        "pdf-small": ("application/pdf", office.small_pdf()),
+        "pdf-large": ("application/pdf", gzip.decompress(POLICY.read_bytes())),
         "docx-small": ("application/octet-stream", office.written(manuals.POSTGRES / "tutorial-join.html", "docx")),
         "docx-large": ("application/octet-stream", office.written(manuals.PYTHON / "library/stdtypes.html", "docx")),
         "xlsx-small": ("application/octet-stream", office.workbook(100)),
@@ -263,6 +315,7 @@ def features(samples):
     site = Site(lambda request: bodies[request.path[1:].partition("?")[0]])
     rows = [["", "stdio", "HTTP", "CLI", "import"]]
     views = [{"format": name} for name in product.FORMATS] + [{"start_index": 900}, {"query": "join strings"}]
+    views.append({"query": "join strings", "also": ["concatenate text", "combine rows"]})
     for name, view in [*itertools.product(("small", "large"), views), *((name, {}) for name in list(bodies)[2:])]:
         cached = view and "format" not in view
 
@@ -293,16 +346,22 @@ def features(samples):
             rows.append(
                 [f"search {name} {detail}", *through_each_interface(searches[name] + LOOPBACK, "web_search", arguments)]
             )
+        rows += index_features(searches["index"], Path(scratch, "docs"))
     show("Each feature, median ms (small: 11 KB, large: 700 KB)", rows)
 
 
-def main(folder, questions_folder, *names):
-    samples = list(wcxb.samples(folder))
-    parts = {part.__name__: partial(part, samples) for part in (extraction, server, index, scale, features)}
-    parts |= {"answers": partial(answers, questions_folder), "office": office.compare}
+def main(folder, *names):
+    def on_samples(part):
+        part(list(wcxb.samples(Path(folder, "wcxb"))))
+
+    parts = {part.__name__: partial(on_samples, part) for part in (extraction, server, scale)}
+    parts |= {part.__name__: part for part in (index, first_replies, sources, features)}
+    parts["news"] = partial(news, Path(folder, "news-and-languages"))
+    parts["answers"] = partial(answers, Path(folder, "questions"))
+    parts["office"] = office.compare
     for name in names or parts:
         parts[name]()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if sys.argv[2:] else sys.exit(__doc__)
+    main(*sys.argv[1:]) if sys.argv[1:] else sys.exit(__doc__)

@@ -25,7 +25,7 @@ def html(data):
     for format in ("markdown", "text"):
         page = product.extract(data.decode("utf-8", "replace"), "https://h.example/", format, len(data) % 2 == 0)
         product.passages(page, "a b_c 日志")
-        product.render_part(page, "web_fetch", {"url": "u#a", "max_length": 50}, SERVER.client).encode()
+        product.render_part(page, "web_fetch", {"url": "u#a", "max_length": 50}, 2000).encode()
 
 
 def wire(data):

@@ -1,6 +1,6 @@
 """Puts the HTTP server under load and faults, on loopback and bounded in count. Fails if a bound is broken.
 
-python .ci/load.py    (needs psutil)
+python .ci/load.py [CALLS]    (needs psutil and the tests' packages)
 """
 
 import contextlib
@@ -8,10 +8,11 @@ import gzip
 import random
 import socket
 import struct
+import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import office
@@ -22,7 +23,10 @@ import web_search_mcp as product
 
 PARAGRAPH = b"<p>" + b"The ferry leaves every hour, and <b>tickets</b> are sold on board. " * 6 + b"</p>\n"
 DOCUMENT = office.workbook(50)
-MIX = {"good": 40, "office": 10, "search": 10, "reset": 15, "stall": 8, "cancel": 8, "vanish": 8, "bomb": 1}
+PDF = office.small_pdf()
+SOAK_CALLS = int(sys.argv[1]) if sys.argv[1:] else 20_000
+MIX = {"good": 30, "pdf": 10, "office": 10, "search": 10, "reset": 15, "stall": 8, "cancel": 8, "vanish": 8, "bomb": 1}
+MIX["cut-pdf"] = 2
 BOMB = gzip.compress(bytes(30 * product.MB))
 
 
@@ -59,6 +63,18 @@ def many_clients(server):
     assert good == 2000 and peak < 200
 
 
+def many_pdfs(server):
+    site, process, seen = Site(faulty), psutil.Process(server.process.pid), []
+    with ThreadPoolExecutor(100) as pool:
+        started = time.monotonic()
+        calls = [pool.submit(server.call, "web_fetch", url=f"{site.url}/pdf?{number}") for number in range(300)]
+        while wait(calls, 0.05).not_done:
+            seen.append(len(process.children()))
+    good, seconds = sum("Tide table 4" in call.result() for call in calls), time.monotonic() - started
+    show("100 clients, 300 PDFs", [["right", good], ["seconds", seconds], ["most child processes", max(seen)]])
+    assert good == 300 and max(seen) <= 20
+
+
 def large_pages(server):
     body = PARAGRAPH * (product.MAX_DOWNLOAD // len(PARAGRAPH))
     site = Site(lambda request: ("text/html", body))
@@ -78,6 +94,8 @@ def faulty(request):
         return "text/html", PARAGRAPH * 5
     if kind == "office":
         return "application/octet-stream", DOCUMENT
+    if kind in ("pdf", "cut-pdf"):
+        return "application/pdf", PDF if kind == "pdf" else PDF[:60]
     if kind == "bomb":
         link.sendall(b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n\r\n" + BOMB)
     elif kind == "reset":
@@ -95,10 +113,9 @@ def mixed_call(server, site, number):
     if kind == "search":
         assert "paid in full" in server.call("web_search", query=f"order {number % 50} paid")
         return
-    if kind in ("good", "office", "reset", "stall", "bomb"):
-        assert server.ask("tools/call", name="web_fetch", arguments=arguments)["isError"] == (
-            kind not in ("good", "office")
-        )
+    if kind not in ("cancel", "vanish"):
+        result = server.ask("tools/call", name="web_fetch", arguments=arguments)
+        assert result["isError"] == (kind not in ("good", "pdf", "office")), (kind, result)
         return
     params, headers = {"name": "web_fetch", "arguments": arguments}, {"Mcp-Session-Id": str(number)}
     if kind == "vanish":
@@ -114,22 +131,23 @@ def mixed_call(server, site, number):
 
 
 def soak(server):
-    site, process, rows = Site(faulty), psutil.Process(server.process.pid), [["after", "threads", "descriptors", "MB"]]
-    for calls in (range(2000), range(2000, 22_000)):  # the first round loads the packages and fills the cache
+    site, process = Site(faulty), psutil.Process(server.process.pid)
+    rows = [["after", "threads", "descriptors", "children", "MB with them"]]
+    for calls in (range(2000), range(2000, 2000 + SOAK_CALLS)):  # the first round loads packages and fills the cache
         with ThreadPoolExecutor(40) as pool:
             list(pool.map(lambda number: mixed_call(server, site, number), calls))
         time.sleep(2)
-        rows.append(
-            [f"{len(calls):,} calls", process.num_threads(), process.num_fds(), process.memory_info().rss / 1e6]
-        )
-    show("Pages, workbooks, index searches, stalls, resets, bombs, cancellations and clients that vanish", rows)
-    assert rows[2][1:3] == rows[1][1:3] and rows[2][3] < rows[1][3] + 50
+        children = process.children()
+        memory = sum(each.memory_info().rss for each in [process, *children]) / 1e6
+        rows.append([f"{len(calls):,} calls", process.num_threads(), process.num_fds(), len(children), memory])
+    show("Pages, PDFs, workbooks, index searches, stalls, resets, bombs, cancellations and clients that vanish", rows)
+    assert rows[2][1:4] == rows[1][1:4] and rows[2][4] < rows[1][4] + 50
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "orders.xlsx").write_bytes(DOCUMENT)
         product.Index(f"{scratch}/i.db").add(f"{scratch}/orders.xlsx")
-        for trial in (many_clients, large_pages, soak):
+        for trial in (many_clients, many_pdfs, large_pages, soak):
             with Http([*OURS, *LOOPBACK, "--index", f"{scratch}/i.db"]) as fresh_server:
                 trial(fresh_server)

@@ -56,6 +56,12 @@ def workbook(rows):
     return buffer.getvalue()
 
 
+def small_pdf():
+    from test_web_search_mcp import pdf
+
+    return pdf(*(f"Tide table {number}" for number in range(5)))
+
+
 def words(markdown):
     return set(re.findall(r"[^\W_]+", product.LINK_TARGET.sub("]", markdown).lower()))
 

@@ -95,10 +95,10 @@ class Driver:
 
 
 class Stdio(Driver):
-    def __init__(self, line, **variables):
+    def __init__(self, line, folder=None, **variables):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         started = time.perf_counter()
-        self.process = subprocess.Popen(line, env=os.environ | variables, **pipes)
+        self.process = subprocess.Popen(line, cwd=folder, env=os.environ | variables, **pipes)
         self.ask("initialize", **HELLO)
         self.process.stdin.write(b'{"jsonrpc":"2.0","method":"notifications/initialized"}\n')
         self.ask("tools/list")
