@@ -78,14 +78,17 @@ def many_pdfs(server):
 def large_pages(server):
     body = PARAGRAPH * (product.MAX_DOWNLOAD // len(PARAGRAPH))
     site = Site(lambda request: ("text/html", body))
+
+    def is_read(number):
+        arguments = {"url": f"{site.url}/{number}", "timeout": 120}
+        return "Next part" in str(server.ask("tools/call", name="web_fetch", arguments=arguments))
+
     with watching(server) as seen, ThreadPoolExecutor(12) as pool:
-        parts = list(pool.map(lambda n: server.call("web_fetch", url=f"{site.url}/{n}", timeout=120), range(12)))
+        good = sum(pool.map(is_read, range(12)))
     peak, pings = max(seen)[0], sorted(ping for _, ping in seen)
-    show(
-        "12 pages of 20 MB at once",
-        [["peak MB", peak], ["median ping, ms", pings[len(pings) // 2]], ["slowest", pings[-1]]],
-    )
-    assert all("Next part" in part for part in parts) and peak < 1000
+    rows = [["read", good], ["peak MB", peak], ["median ping, ms", pings[len(pings) // 2]], ["slowest", pings[-1]]]
+    show("12 pages of 20 MB at once", rows)
+    assert good == 12 and peak < 1000
 
 
 def faulty(request):
@@ -148,6 +151,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "orders.xlsx").write_bytes(DOCUMENT)
         product.Index(f"{scratch}/i.db").add(f"{scratch}/orders.xlsx")
-        for trial in (many_clients, many_pdfs, large_pages, soak):
+        for trial in (many_clients, many_pdfs, soak, large_pages):
             with Http([*OURS, *LOOPBACK, "--index", f"{scratch}/i.db"]) as fresh_server:
                 trial(fresh_server)
