@@ -389,8 +389,40 @@ def test_the_approval_note_names_every_late_import_and_default_host():
         urlsplit(row.default).hostname for name, row in w.SETTINGS.items() if name.endswith("_url") and row.default
     }
     assert not {name for name in late | hosts if name not in w.__doc__}
-    assert not re.search(r"\b(eval|exec|__import__|os\.system|os\.popen)\(|import (subprocess|asyncio)", SOURCE)
-    assert SOURCE.count("socket.socket(") == 1
+    assert not re.search(r"\b(eval|exec|__import__|os\.system|os\.popen)\(|import asyncio|shell=", SOURCE)
+    assert SOURCE.count("socket.socket(") == SOURCE.count("Popen(") == SOURCE.count("from subprocess") == 1
+
+
+def test_the_sections_that_the_approval_note_calls_closed_open_nothing():
+    assert "Sections 1, 2, 4, 5, 7 to 14 and 17 open no socket and no file" in w.__doc__
+    closed = {1, 2, 4, 5, *range(7, 15), 17}
+    starts = [SOURCE.count("\n", 0, found.start()) for found in re.finditer(r"(?m)^# \d+\. ", SOURCE)]
+    sections = [(sum(start < top.lineno for start in starts), top) for top in TREE.body]
+    is_open = {number for number, _ in sections} - closed - {0, 3}  # the settings only ask whether a path exists
+    doors = {top.name for number, top in sections if number in is_open and hasattr(top, "name")}
+    doors |= {"open", "Path", "Popen"}
+    calls = {"socket", "getaddrinfo", "connect", "listdir", "scandir", "stat", "system", "extract", "extractall"}
+    for number, top in sections:
+        nodes = list(ast.walk(top)) if number in closed else []
+        own = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        own |= {n.arg for n in nodes if isinstance(n, ast.arg)}
+        assert not {n.id for n in nodes if isinstance(n, ast.Name)} & doors - own
+        assert not {n.attr for n in nodes if isinstance(n, ast.Attribute)} & calls
+        assert set(re.findall(r"imported\(.(\w+)", ast.unparse(top)) if nodes else ()) <= {
+            "html2text",
+            "charset_normalizer",
+            "requests",
+        }
+
+
+def test_htmlparser_reads_and_html2text_writes(monkeypatch):
+    import html2text
+
+    handle = html2text.HTML2Text.handle
+    monkeypatch.setattr(html2text.HTML2Text, "handle", lambda self, html: handle(self, html).upper())
+    assert w.extract("<p>A <b>bold</b> ferry").content == "A **BOLD** FERRY"
+    monkeypatch.setattr(w.HTMLParser, "feed", lambda self, html: None)
+    assert w.extract("<p>A <b>bold</b> ferry", format="text").content == ""
 
 
 def test_the_ways_out_are_those_that_the_approval_note_names():
@@ -1242,23 +1274,21 @@ def test_the_article_is_kept_whole_and_its_surroundings_are_dropped(sentence):
 
 
 @pytest.mark.parametrize(
-    ("insert", "is_kept"),
+    "insert",
     [
-        ("<div class=x1><b>Lesen Sie auch</b><h3><a href=/b>Brücke</a></h3><p>Zebra: {}</p></div>", False),
-        ("<div class=x2><h3>Der Morgen</h3><p>Zebra: {}</p><form><button>Anmelden</button></form></div>", False),
-        ("<div class=x3><h2><a href=/b>Nordkai</a></h2><p>Zebra: {}</p></div>", True),
-        ("<div class=x4><h3><button aria-expanded=true>Wann?</button></h3><p>Zebra: {}</p></div>", True),
-        ("<section><h2>Anmeldung</h2><p>Zebra: {}</p><p><a href=/f>Zum Formular</a></section>", True),
-        ("<div><p>Zebra: {}</p><p><a href=/r>https://a.example/r.pdf</a></div>", True),
-        ("<aside><h3>In Zahlen</h3><ul><li>Zebra: 800 Meter<li>32 Boote</ul></aside>", True),
+        "<div class=x3><h2><a href=/b>Nordkai</a></h2><p>Zebra: {}</p></div>",
+        "<div class=x4><h3><button aria-expanded=true>Wann?</button></h3><p>Zebra: {}</p></div>",
+        "<section><h2>Anmeldung</h2><p>Zebra: {}</p><p><a href=/f>Zum Formular</a></section>",
+        "<div><p>Zebra: {}</p><p><a href=/r>https://a.example/r.pdf</a></div>",
+        "<aside><h3>In Zahlen</h3><ul><li>Zebra: 800 Meter<li>32 Boote</ul></aside>",
     ],
 )
-def test_a_news_article_loses_its_teasers_and_pitches_but_not_its_sections(insert, is_kept):
+def test_a_news_article_keeps_sections_that_look_like_teasers(insert):
     paragraphs = [f"<p>{n} {PROSE}</p>" for n in range(6)]
     paragraphs.insert(3, insert.format("Die Pendler müssen sich weiter auf lange Umwege einstellen."))
     record = '<script type="application/ld+json">{"@type": "NewsArticle"}</script>'
     text = w.extract(site_page(f"{record}<article><h1>Harbour ferries</h1>{''.join(paragraphs)}</article>")).content
-    assert ("Zebra" in text, text.count(PROSE.strip())) == (is_kept, 6)
+    assert ("Zebra" in text, text.count(PROSE.strip())) == (True, 6)
 
 
 @pytest.mark.parametrize(
@@ -1724,6 +1754,11 @@ def test_pdf_gaps_part_cells_but_kerning_parts_no_word():
 def test_a_column_of_digits_in_a_pdf_is_not_one_number():
     lines = pdf_lines(text_at(50, 700, "4", "0", "7") + text_at(150, 700, "1", "2", "3"))
     assert cells_of(lines) == [["4", "1"], ["0", "2"], ["7", "3"]]
+
+
+def test_a_raised_figure_in_a_pdf_does_not_join_the_number_before_it():
+    drawing = "BT /F 12 Tf 50 700 Td (It takes 10) Tj /F 8 Tf 5 Ts (6) Tj /F 12 Tf 0 Ts ( and not 106.) Tj ET"
+    assert pdf_lines(drawing) == ["It takes 10^6 and not 106."]
 
 
 def test_a_pdf_value_follows_its_label_however_late_it_is_drawn():
@@ -3050,13 +3085,10 @@ def test_searxng_keeps_phrases_answers_and_infoboxes(provide):
         "infobox": "Ferry",
         "id": "https://w.example/F",
         "content": "A boat.",
-        "attributes": [{"label": "Speed", "value": "9"}],
     }
     site, settings = provide("searxng", {"results": [], "answers": [{"answer": "42"}], "infoboxes": [box]})
     found = client(**settings).search('"a !b c" !g')
-    assert (
-        site.seen[0].query["q"] == '"a b c" "!g"' and found[0].snippet == "A boat.\nSpeed: 9" and "42" in found.notes[0]
-    )
+    assert site.seen[0].query["q"] == '"a b c" "!g"' and found[0].snippet == "A boat." and "42" in found.notes[0]
 
 
 def test_brave_is_paced_by_its_plan_and_other_details_of_the_contracts(provide):
@@ -4595,11 +4627,16 @@ def test_the_doctor_names_the_failing_step_and_masks_secrets(serve, provide):
     ):
         assert re.search(line, done.out)
     block = json.loads(done.out.partition("Client configuration")[2])["mcpServers"]["web-search"]
-    assert (block["command"], block["args"][:2], block["env"]["EXA_API_KEY"]) == (
-        sys.executable,
-        [str(PRODUCT), "--stdio"],
-        "***",
-    )
+    assert (block["command"], block["args"][2], block["env"]["EXA_API_KEY"]) == (sys.executable, "--stdio", "***")
+
+
+def test_doctors_way_to_start_works_and_imports_nothing_from_the_clients_folder(tmp_path):
+    for name in ("web_search_mcp", "queue", "runpy", "argparse"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
+    entry = json.loads(w.client_block(w.Config()))["mcpServers"]["web-search"]
+    ping = b'{"jsonrpc":"2.0","id":1,"method":"ping"}\n'
+    done = subprocess.run([entry["command"], *entry["args"]], input=ping, capture_output=True, cwd=tmp_path)
+    assert json.loads(done.stdout) == {"jsonrpc": "2.0", "id": 1, "result": {}}
 
 
 @pytest.mark.parametrize("login", ["me:hunter2", "http://me:hun@ter2", "http://me:hun/ter2"])

@@ -10,7 +10,9 @@
 
 A note for whoever must approve this file
 -----------------------------------------
-Ways out. All are in section 5: `resolve` looks names up, and Connection.open_socket opens every outgoing socket.
+Where to look. Sections 1, 2, 4, 5, 7 to 14 and 17 open no socket and no file, start no process, and use nothing from
+  a section that does. They work on what they are handed. A test holds them to that.
+Ways out. All are in section 6: `resolve` looks names up, and Connection.open_socket opens every outgoing socket.
 The rest of the file reaches them through two methods alone, which you can search for:
   * Network.get_page, called by Downloader.send, for URLs that a caller or a page chose. Only ever GET, and the
     address policy applies.
@@ -23,7 +25,7 @@ Hosts it may contact.
     --providers overrides that choice. The tool deepseek_fetch tells DeepSeek the public URL that it is to read.
   * Pages that a caller asks for, search hits (detail=full), sites given to `index`, their robots.txt and
     sitemap.xml, and the sitemaps that those name. Private and special addresses are refused (section 4) unless
-    --allow-private names them.
+    --allow-private names them. With a login, a crawl asks only for what you or a sitemap name (sections 5 and 20).
   * Your proxy and your DNS resolver, which on macOS the system's proxy rules may ask too. There is no telemetry
     and no update check.
 What it listens on: nothing with --stdio, else 127.0.0.1:9877. Beyond loopback it needs WEB_SEARCH_TOKEN.
@@ -31,19 +33,23 @@ What it reads: the variables in Config (section 3); the system's proxy settings 
   by --ca-bundle, --client-cert, --client-key and --index; the folders given to `index`. No tool call can name a
   file to read. It reads no .netrc, and keeps cookies only within one chain of redirects.
 What it writes: stdout, and one audit line per call on stderr. Only `index` and the class Index write to disk: the
-  index file, built beside it as FILE.partial and then renamed, and SQLite's own temporary files meanwhile.
-What it runs: no subprocess, no eval, no page scripts, no macros.
-Imported only when needed: argparse, base64, charset_normalizer, copy, email, hashlib, hmac, html2text, http,
-  ipaddress, logging, pathlib, pypdf, requests, signal, socket, socketserver, sqlite3, ssl, urllib3, xml, zipfile.
-  Also fcntl and traceback. Importing this file starts nothing.
+  index file, built beside it as FILE.partial and then renamed, FILE.partial-lock, and SQLite's temporary files.
+What it runs: no eval, no shell, no page scripts, no macros, and one kind of process. To read a PDF, start_pdf_child
+  (section 15) runs this same file with this same Python, with none of our settings in its environment. There
+  PDFium, which is native code, parses the file. That contains a crash or a hang. It is no sandbox: the user is the
+  same. Without pypdfium2 installed, no process is ever started.
+Imported only when needed: argparse, base64, charset_normalizer, email, fcntl, hashlib, hmac, html2text, http,
+  importlib, ipaddress, pathlib, requests, signal, socket, socketserver, sqlite3, ssl, subprocess, traceback, urllib3,
+  xml, zipfile; in the PDF child, ctypes, pypdfium2 and resource. Importing this file starts nothing.
 
 Each section opens with its model, and uses only names defined above it:
-   1 Limits and types     7 Spelling out       13 Readers (file types go here)    19 Client
-   2 Deadlines and jobs   8 HTML to the tree   14 The ranker                      20 Tools
-   3 Settings (go here)   9 Blocks             15 Providers (engines go here)     21 MCP
-   4 Address policy      10 Main content       16 The index file                  22 Transports
-   5 Network             11 Text, Markdown     17 Links that act                  23 Doctor
-   6 The document tree   12 Office files       18 Indexing                        24 Command line
+   1 Limits and types       8 Spelling out      15 PDF files                       22 Tools
+   2 Deadlines and jobs     9 HTML to the tree  16 Readers (file types go here)    23 MCP
+   3 Settings (go here)    10 Blocks            17 The ranker                      24 Transports
+   4 Address policy        11 Main content      18 Providers (engines go here)     25 Doctor
+   5 Links that act        12 Text, Markdown    19 The index file                  26 Command line
+   6 Network               13 Bytes to text     20 Indexing
+   7 The document tree     14 Office files      21 Client
 
 MIT licence. html2text, which you install yourself, is GPL-3.0-or-later.
 """
@@ -154,13 +160,17 @@ Progress = Callable[[str], None]
 Headers = Mapping[str, str]
 Names = tuple[str, ...]
 WordSet = frozenset[str]
+Texts = list[str]
+Lookup = dict[str, str]
+RegexMatch = re.Match[str]
+Pair = tuple[str, str]
 Span = tuple[int, int]  # where a piece of text starts and ends
 
 
 class LazyPattern:
     """Compiles on first use: compiling every pattern at start-up would delay the first reply."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str):
         self.pattern = source
 
     def __getattr__(self, name: str) -> Any:
@@ -216,7 +226,7 @@ class Results(list[SearchResult]):
     lasting = True  # it may be answered from the cache
     folder = ""  # the address of a listing that answers better than the hits do
 
-    def __init__(self, hits: Iterable[SearchResult] = (), notes: Iterable[str] = (), provider: str = "") -> None:
+    def __init__(self, hits: Iterable[SearchResult] = (), notes: Iterable[str] = (), provider: str = ""):
         super().__init__(hits)
         self.notes = list(notes)
         self.provider = provider
@@ -590,7 +600,7 @@ class Jobs(Generic[T]):
     name look-up.
     """
 
-    def __init__(self, deadline: Deadline) -> None:
+    def __init__(self, deadline: Deadline):
         self.deadline = deadline
         self.running: dict[str, Deadline] = {}
         self.finished: deque[tuple[str, T | WebSearchError]] = deque()
@@ -642,7 +652,7 @@ def within(deadline: Deadline, work: Callable[[Deadline], T]) -> T:
 class Pacer:
     """Keeps calls to one service within its rate, and away from it for as long as it has asked."""
 
-    def __init__(self, calls: int = 0, seconds: float = 0) -> None:
+    def __init__(self, calls: int = 0, seconds: float = 0):
         self.calls = calls  # so many in each window; 0 for no limit
         self.window = seconds * 1.1  # a little over, since delays on the way can bunch requests up
         self.recent: deque[float] = deque(maxlen=1000)
@@ -686,7 +696,7 @@ def with_retries(attempt: Callable[[], T], deadline: Deadline, when: Callable[[W
 class Cache(Generic[T]):
     """Recent values, bounded by bytes and age. Callers who want the same missing value take turns, so one makes it."""
 
-    def __init__(self, capacity: int, weigh: Callable[[T], int | None]) -> None:
+    def __init__(self, capacity: int, weigh: Callable[[T], int | None]):
         self.room = capacity
         self.weigh = weigh  # a weight of None means "do not keep"
         self.entries: OrderedDict[object, tuple[T, int, float]] = OrderedDict()
@@ -791,7 +801,7 @@ class Config:
     client_key: str = setting("", "the client certificate's unencrypted key (PEM)")
     client_cert_hosts: Names = setting((), "host that may be shown the client certificate")
 
-    def __init__(self, readers: Mapping[str, Callable[[bytes], str]] | None = None, **given: Any) -> None:
+    def __init__(self, readers: Mapping[str, Callable[[bytes], str]] | None = None, **given: Any):
         """`readers` maps a suffix or a media type to a function that turns such a file into Markdown or HTML."""
         if unknown := given.keys() - SETTINGS.keys():
             raise WebSearchError("setup", f"Unknown setting {min(unknown)}. The settings are: {', '.join(SETTINGS)}.")
@@ -819,12 +829,12 @@ class Config:
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={value}' for name, value in self.changed().items())})"
 
-    def changed(self) -> dict[str, str]:
+    def changed(self) -> Lookup:
         """The settings that differ from their defaults, fit to be shown."""
         names = [name for name, row in SETTINGS.items() if getattr(self, name) != row.default]
         return {name: "***" if SETTINGS[name].secret else self.mask(repr(getattr(self, name))) for name in names}
 
-    def credentials(self) -> Iterator[tuple[str, str]]:
+    def credentials(self) -> Iterator[Pair]:
         """Each secret, after the words that introduce it where it is used."""
         yield "Bearer ", self.token
         for name in SETTINGS:
@@ -904,7 +914,7 @@ def read_setting(name: str, value: Any) -> Any:
     return int(text)
 
 
-def split_paths(text: str) -> list[str]:
+def split_paths(text: str) -> Texts:
     return [text] if os.path.exists(text) else text.split(os.pathsep)
 
 
@@ -979,14 +989,14 @@ MIN_SECRET = 5
 MIN_COOKIE = 16  # characters; a shorter cookie is a preference, unless its name says otherwise
 
 
-def credentials_among(fields: Iterable[str], secret_from: float = math.inf) -> Iterator[tuple[str, str]]:
+def credentials_among(fields: Iterable[str], secret_from: float = math.inf) -> Iterator[Pair]:
     """The NAME=VALUE fields that are named as secrets, or are this long. Masking any other would garble results."""
     for name, _, typed in (field.strip().partition("=") for field in fields):
         if SECRET_NAME.search(name) or len(typed) >= secret_from:
             yield from ((name + "=", value) for value in (typed, unquote(typed).strip('"'), unquote_plus(typed)))
 
 
-def credentials_in_header(header: HostHeader) -> Iterator[tuple[str, str]]:
+def credentials_in_header(header: HostHeader) -> Iterator[Pair]:
     import base64
 
     *scheme, token = header.value.split()
@@ -1002,7 +1012,7 @@ def credentials_in_header(header: HostHeader) -> Iterator[tuple[str, str]]:
             yield from credentials_in_url(base64.b64decode(token).decode() + "@")
 
 
-def credentials_in_url(url: str) -> Iterator[tuple[str, str]]:
+def credentials_in_url(url: str) -> Iterator[Pair]:
     yield from credentials_among(url.partition("?")[2].split("&"))
     if login := LOGIN_IN_URL.match(url.partition("?")[0]) or LOGIN_IN_URL.match(url):
         user, password = (unquote(part or "") for part in login.groups())
@@ -1110,9 +1120,9 @@ def in_domain(host: str, domain: str) -> bool:
 class HostList:
     """The hosts that a setting names: host, .suffix, address or CIDR, each with an optional port."""
 
-    def __init__(self, entries: Iterable[str], name: str, subdomains: bool = True) -> None:
+    def __init__(self, entries: Iterable[str], name: str, subdomains: bool = True):
         """`name` is the setting to blame for a bad entry. Without one, such an entry is another program's."""
-        self.rules: list[tuple[str | IPv4Network | IPv6Network, int | None]] = []
+        self.rules = []
         for entry in entries:
             try:
                 self.rules.append(self.read(entry, subdomains))
@@ -1147,7 +1157,7 @@ class HostList:
 class Policy:
     """The operator's word on what may be fetched."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config):
         self.private = HostList(config.allow_private, "allow_private", subdomains=False)
         self.only = HostList(config.only_hosts, "only_hosts")
         self.blocked = HostList(config.block_hosts, "block_hosts")
@@ -1166,7 +1176,7 @@ class Policy:
             return True
         return False
 
-    def dialable(self, host: str, port: int, addresses: Sequence[str]) -> list[str]:
+    def dialable(self, host: str, port: int, addresses: Sequence[str]) -> Texts:
         """Those of a host's addresses that may be dialled. One forbidden answer discredits the public ones too."""
         if any(self.blocked.has(address, port) for address in addresses):
             raise WebSearchError("refused", f"Refused: the operator has blocked the address of {host} (--block-hosts).")
@@ -1260,11 +1270,11 @@ def robots_spelling(path: str) -> str:
 class Robots:
     """A robots.txt as RFC 9309 reads it. The stdlib's parser knows neither wildcards nor longest match."""
 
-    def __init__(self, text: str) -> None:
-        groups: dict[str, list[tuple[str, str]]] = {}
+    def __init__(self, text: str):
+        groups: dict[str, list[Pair]] = {}
         agents: set[str] = set()
         after_rule = False
-        self.sitemaps: list[str] = []
+        self.sitemaps: Texts = []
         for line in text[: MB // 2].splitlines():
             field, _, value = (part.strip() for part in line.partition("#")[0].partition(":"))
             if field.lower() == "sitemap":
@@ -1315,12 +1325,12 @@ SIGN_OUT = (
     r"|cerrar[ _-]sesi[óo]n|uitloggen"
 )
 SIGN_OUT_NAME = pattern(rf"(?i)(?:\w+:)?(?:[a-z\d]+[._-]|user|do)?(?:{SIGN_OUT})(?:[_-]?all)?|sign[_-]?off")
-FILE_ENDING = pattern(r"(?i)(?:\.(?:php|action|aspx?|jsp|do|cgi|html?))?(?:;.*)?$")
+FILE_ENDING = pattern(r"(?is)(?:\.(?:php|action|aspx?|jsp|do|cgi|html?))?(?:;.*)?$")
 URL_WORD = pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 RECORD_ID = pattern(r"(?=.*\d)[\da-f-]+")  # a number or a hash
 
 
-def url_parts(url: str) -> tuple[list[str], list[tuple[str, str]]]:
+def url_parts(url: str) -> tuple[Texts, list[Pair]]:
     """The names in a URL's path, less the endings of scripts, and its parameters."""
     path, query = urlsplit(url)[2:4]
     names = [FILE_ENDING.sub("", name) for name in unquote(path).split("/") if name]
@@ -1371,7 +1381,7 @@ SECRET_FIELD = pattern(
 FIELD_VALUE = pattern(r"""(?i)\s(?:value|content)\s*=\s*["']?((?<=")[^"]*|(?<=')[^']*|\S+)""")
 
 
-def starred(found: re.Match[str]) -> str:
+def starred(found: RegexMatch) -> str:
     """A match with stars over the key that ends it. It keeps its length, so that offsets stay true."""
     return found[0].removesuffix(found[1]).ljust(len(found[0]), "*")
 
@@ -1403,7 +1413,7 @@ NOT_TLS = pattern("WRONG_VERSION_NUMBER|RECORD_LAYER_FAILURE|record layer failur
 PROXY_REMEDY = "Check --proxy (or HTTPS_PROXY), as in http://user:password@host:port, and --no-proxy."
 
 
-def resolve(host: str, port: int) -> list[str]:
+def resolve(host: str, port: int) -> Texts:
     import socket
 
     try:
@@ -1445,7 +1455,7 @@ class Connection:
         self.deadline = deadline
         self.duplicate: socket.socket | None = None  # TLS takes the socket over; through this copy we can still shut it
         self.adapter = adapter_class()()
-        options: Json = {"ssl_context": tls(url)} if url.startswith("https:") else {}
+        options = {"ssl_context": tls(url)} if url.startswith("https:") else {}
         if proxy.startswith("https:"):
             options = {"ssl_context": tls(proxy), "proxy_ssl_context": tls(proxy)} | options
         if proxy:
@@ -1645,7 +1655,7 @@ def make_tls_context(config: Config, for_proxy: bool, with_certificate: bool) ->
 class Network:
     """Sends single requests and follows no redirect. Call it from a job, whose deadline can then stop it."""
 
-    def __init__(self, config: Config, *sites: str) -> None:
+    def __init__(self, config: Config, *sites: str):
         """`sites` are the URLs of sites to index, which the operator has named like the endpoints."""
         self.config = config
         self.policy = Policy(config)
@@ -1666,7 +1676,7 @@ class Network:
             return self.contexts[kind]
 
     @cached_property
-    def proxies(self) -> dict[str, str]:
+    def proxies(self) -> Lookup:
         return {"all": self.config.proxy} if self.config.proxy else dict(imported("requests").utils.getproxies())
 
     @cached_property
@@ -1692,17 +1702,17 @@ class Network:
         if policy:
             policy.check_host(host, port)
         if policy and proxy:
-            addresses: list[str] = []
+            addresses = []
             with suppress(WebSearchError):
                 addresses = within(Deadline(LOOKUP_SECONDS, deadline), lambda _: resolve(host, port))
             policy.check_proxied(host, port, addresses)
         return Connection(url, proxy, policy, partial(self.tls, proxy), deadline)
 
-    def operator_headers(self, url: str) -> dict[str, str]:
+    def operator_headers(self, url: str) -> Lookup:
         """The operator's headers for this host. They travel unencrypted only on loopback, or if http:// was named."""
         host, port = endpoint_of(url)
         scheme = urlsplit(url).scheme
-        headers: dict[str, str] = {}
+        headers: Lookup = {}
         for rule in self.config.host_headers:
             is_safe = scheme in ("https", rule.scheme) or (not rule.scheme and is_loopback(host))
             if is_safe and rule.host == host and rule.port in (None, port):
@@ -1800,7 +1810,7 @@ class Downloader:
 
     limit = MAX_DOWNLOAD
 
-    def __init__(self, network: Network, agent: str, obey_robots: bool, refresh: Callable[[Response], str]) -> None:
+    def __init__(self, network: Network, agent: str, obey_robots: bool, refresh: Callable[[Response], str]):
         self.network = network
         self.agent = agent
         self.obey_robots = obey_robots
@@ -1905,15 +1915,15 @@ class Node:
 
     __slots__ = ("children", "is_block", "parsed", "source", "tag", "traits")
 
-    def __init__(self, tag: str, source: str = "") -> None:
+    def __init__(self, tag: str, source: str = ""):
         self.tag = tag
         self.source = source
         self.children: Items = []
         self.is_block = tag in BLOCK_TAGS  # later also true if it is styled as a block, or holds one
-        self.parsed: dict[str, str] | None = None
+        self.parsed: Lookup | None = None
         self.traits: Names = ()  # the rows of SPELLINGS that apply to it
 
-    def attributes(self) -> dict[str, str]:
+    def attributes(self) -> Lookup:
         if self.parsed is None:
             found = reversed(ATTRIBUTE.findall(self.source))  # the first of two alike counts
             self.parsed = {key.lower(): double or single or bare for key, double, single, bare in found}
@@ -1924,7 +1934,7 @@ class Node:
         return unescape_closed(value) if "&" in value else value
 
     def has(self, name: str) -> bool:
-        return self.get(name, "\0") != "\0"
+        return name in self.attributes()
 
     def number(self, name: str, default: int) -> int:
         return integer(self.get(name), default)
@@ -1966,13 +1976,13 @@ def element(tag: str, children: Iterable[Item] = (), **attributes: object) -> No
 class Grid(Node):
     """A table whose cells are in their columns already, and may be plain strings, which cost less than Nodes."""
 
-    def __init__(self, rows: Sequence[Sequence[Item]]) -> None:
+    def __init__(self, rows: Sequence[Sequence[Item]]):
         super().__init__("table")
         self.rows = rows
 
 
 class Document:
-    def __init__(self, children: Iterable[Item] = (), title: str = "", day: str = "") -> None:
+    def __init__(self, children: Iterable[Item] = (), title: str = "", day: str = ""):
         self.root = element("body", children)
         self.root.is_block = True
         self.title = title
@@ -1980,14 +1990,14 @@ class Document:
         self.html = ""  # its source, if it is a web page; only those have clutter to drop
         self.found: dict[str, list[Node]] = defaultdict(list)  # elements that are wanted again, by tag or trait
         self.menus: list[Node] = []  # menus and footers, kept out of the tree; an unparsed one holds its markup as text
-        self.dropped: list[str] = []  # the texts that are not main content
+        self.dropped: Texts = []  # the texts that are not main content
 
     def meta(self, *names: str) -> str:
         """The content of the first of these meta tags that the page has."""
         return next((self.metas[name] for name in names if self.metas.get(name)), "")
 
     @cached_property
-    def metas(self) -> dict[str, str]:
+    def metas(self) -> Lookup:
         keys = ("property", "name", "itemprop", "http-equiv")
         nodes = reversed(self.found["meta"])
         return {next(filter(None, map(node.get, keys)), "").lower(): node.get("content") for node in nodes}
@@ -2011,7 +2021,7 @@ class Document:
 
 IDEOGRAPH = r"[\u3001-\u30ff\u3400-\u9fff\uff01-\uff60]"  # with kana and full-width punctuation
 WRAP_IN_IDEOGRAPHS = pattern(rf"\n(?<={IDEOGRAPH}\n)[ \t]*(?={IDEOGRAPH})")  # there, a line end is no space
-IDLE_GAP = pattern(r"\x01(?:(?<=[(\[“„‘$€£¥]\x01)\x01*|\x01*(?=[,;:!?)\]”’%]|\.(?![^\W\d])))")
+IDLE_GAP = pattern(r"\x01(?<!\x01\x01)(?:(?<=[(\[“„‘$€£¥]\x01)\x01*|\x01*(?=[,;:!?)\]”’%]|\.(?![^\W\d])))")
 OWN_MARKS = "\0\1\2\3\4\5\6\7\16\17"  # these stand for things of ours, so they are removed from what is read
 UNSEEN_IN_TEXT = pattern(INVISIBLE.pattern.replace(r"\x00-\x08\x0b\x0e", r"\x08\x0b\x10"))
 PERMALINK_SIGNS = word_set("¶ # § 🔗")
@@ -2023,11 +2033,11 @@ LISTING_CHROME = pattern(r"(?i)(?:\b|_)(?:copy|clipboard|toolbar|popup-container
 LINE_CLASS = pattern(r"""class=["']?(?:code-)?line(?:["' ]|$)""")
 
 
-def gather_text(items: Iterable[Item], pieces: list[str], spell: Callable[[Node], str | None] | None = None) -> int:
-    """Add the text of inline content to `pieces`, and return how much of it is in links and buttons.
+Speller = Callable[[Node], Any]  # gives other text for an element, or None
 
-    `spell` may give other text for an element.
-    """
+
+def gather_text(items: Iterable[Item], pieces: Texts, spell: Speller | None = None) -> int:
+    """Add the text of inline content to `pieces`, and return how much of it is in links and buttons."""
     linked = 0
     for item in items:
         if isinstance(item, str):
@@ -2071,8 +2081,8 @@ def fold_space(text: str) -> str:
     return text.strip()
 
 
-def raw_text(items: Iterable[Item], spell: Callable[[Node], str | None] | None = None) -> str:
-    pieces: list[str] = []
+def raw_text(items: Iterable[Item], spell: Speller | None = None) -> str:
+    pieces: Texts = []
     gather_text(items, pieces, spell)
     return "".join(pieces)
 
@@ -2099,7 +2109,7 @@ def is_chrome(node: Node) -> bool:
     return bool(node.tag == "button" or is_label or is_gutter(node))
 
 
-def gather_code(node: Node, pieces: list[str]) -> None:
+def gather_code(node: Node, pieces: Texts) -> None:
     """Code as it is shown, less the controls. Highlighters wrap lines in boxes, with or without a newline between."""
     has_bare_text = any(isinstance(item, str) and item.strip() for item in node.children)
     line = None  # the one that has just ended
@@ -2120,7 +2130,7 @@ def gather_code(node: Node, pieces: list[str]) -> None:
             gather_code(item, pieces)
 
 
-def gather_line(node: Node, pieces: list[str]) -> None:
+def gather_line(node: Node, pieces: Texts) -> None:
     if pieces and not pieces[-1].endswith("\n"):
         pieces.append("\n")
     start = len(pieces)
@@ -2130,7 +2140,7 @@ def gather_line(node: Node, pieces: list[str]) -> None:
 
 
 def code_text(node: Node) -> str:
-    pieces: list[str] = []
+    pieces: Texts = []
     gather_code(node, pieces)
     return visible("".join(pieces)).replace("\xa0", " ").lstrip("\n").rstrip()
 
@@ -2171,7 +2181,7 @@ MATHML_ROWS = by_word(
 TEX_SIGNS = str.maketrans(  # those that mean something else in TeX, and operators that show nothing
     {sign: "\\" + sign for sign in "{}%&#$"} | {"\\": r"\backslash ", "\u2061": " ", "\u2062": "·", "\u2064": "+"}
 )
-NO_BAR = pattern(r"0*\.?0*[a-z%]{0,2}")
+NO_BAR = pattern(r"0*(?:\.0*)?[a-z%]{0,2}")
 TEX_ATTRIBUTES = ("data-math", "data-formula", "data-tex", "data-latex", "data-equation")
 STACKED = pattern(r"vlist|frac|sup|sub|sqrt|table|clip")  # in a drawn formula, the order of the text misleads
 
@@ -2236,7 +2246,7 @@ SIMPLE_SCRIPT = pattern(r"[-−+]?\w+")
 WORD_CHARACTER = pattern(r"\w")
 
 
-def script_marks(node: Node, before: str, after: str) -> tuple[str, str]:
+def script_marks(node: Node, before: str, after: str) -> Pair:
     """What to write around raised or lowered text, given the text on each side: 10^6, H_2O, 1 1/2, [2]."""
     text = node.text().strip()
     mark = "^" if node.tag == "sup" else "_"
@@ -2343,10 +2353,12 @@ def set_apart(node: Node, parent: Node) -> None:
         enclose(GAP, GAP, node, parent)
 
 
+ONE_COLUMN = pattern(r"direction:column|^(?!.*;grid).*;display:grid;")  # a grid that names no columns has one
+
+
 def set_children_apart(node: Node, parent: Node) -> None:
-    """The children of a flex box or a grid are boxes. A grid that names no columns has one."""
-    style = node.style()
-    is_column = "direction:column" in style or (";display:grid;" in style and ";grid" not in style)
+    """The children of a flex box or a grid are boxes."""
+    is_column = bool(ONE_COLUMN.search(node.style()))
     for child in node.elements():
         child.is_block |= is_column
         set_apart(child, node)
@@ -2561,7 +2573,7 @@ def only_sets_type(node: Node) -> bool:
 
 
 class TreeBuilder(HTMLParser):
-    def __init__(self, deadline: Deadline, options: FetchOptions) -> None:
+    def __init__(self, deadline: Deadline, options: FetchOptions):
         super().__init__()
         self.deadline = deadline
         self.full_page = options.full_page
@@ -2575,7 +2587,7 @@ class TreeBuilder(HTMLParser):
         self.since_text = [self.document.root]  # the element that holds the last text, and those that started since
         self.known: dict[str, Names] = {"": ()}  # traits by attribute text, which a page repeats a lot
         self.controlled: set[str] = set()  # the ids of what a button shows or hides
-        self.panel_due = 0  # up to this element, a hidden one is the panel of the last button that expands something
+        self.panel_due = 0  # up to this element, a hidden one is the panel of the last such button
 
     def handle_starttag(self, tag: str, attrs: object) -> None:
         self.start_element(tag, (self.get_starttag_text() or "")[len(tag) + 1 : -1])
@@ -2723,10 +2735,9 @@ class TreeBuilder(HTMLParser):
         self.document.found["password aside" if is_aside else "password"].append(node)
 
     def note_opener(self, node: Node) -> None:
-        names = list(map(node.get, OPENERS[:-1]))
+        names = list(map(node.get, OPENERS))
         self.controlled.update(" ".join(names if self.full_page else names[:1]).replace("#", "").split())
-        if node.get("aria-expanded") == "false" and not names[0]:
-            self.panel_due = self.count + ACCORDION_REACH
+        self.panel_due = self.count + ACCORDION_REACH
 
     def can_be_opened(self, node: Node) -> bool:
         """Whether a hidden element is shown. Pop-ups and menus belong to the full page alone, unlike notes."""
@@ -2735,11 +2746,8 @@ class TreeBuilder(HTMLParser):
             if not node.is_block:
                 node.traits += ("aside", "apart")
             return True
-        if opens or not node.is_block:
-            return node.get("id") in self.controlled
-        is_panel = self.count <= self.panel_due
-        self.panel_due = 0
-        return bool(is_panel or node.get("id") in self.controlled or FOLDS.search(self.open[-1].get("class")))
+        is_panel = self.count <= self.panel_due or FOLDS.search(self.open[-1].get("class"))
+        return bool(is_panel and node.is_block and not opens) or node.get("id") in self.controlled
 
     def finish(self, url: str) -> Document:
         self.close_to(1)
@@ -2759,7 +2767,6 @@ def mark_embed(node: Node, base: str) -> None:
         base, node.get("data-src") or node.get("src") or node.get("data") or inner.get("src") or "about:srcdoc"
     )
     is_seen = min(node.number("width", 9), node.number("height", 9)) > 1 and len(address) < 500
-    is_seen &= node.tag != "video" or not node.has("muted") or node.has("controls")  # else it is a moving background
     label = f"{node.tag.removeprefix('amp-').replace('iframe', 'frame')}: {node.get('title')}"
     if is_seen and (
         node.has("srcdoc") or (address and not address.startswith(("data:", "about:", "javascript:", "blob:")))
@@ -2899,7 +2906,7 @@ class Box:
 
     __slots__ = ("end", "first", "link", "node", "parent")
 
-    def __init__(self, node: Node, parent: Box | None, first: int) -> None:
+    def __init__(self, node: Node, parent: Box | None, first: int):
         self.node = node
         self.parent = parent
         self.first = first
@@ -2914,7 +2921,7 @@ class Block:
 
     __slots__ = ("box", "grid", "items", "linked", "text")
 
-    def __init__(self, box: Box, items: Items, text: str, linked: int = 0) -> None:
+    def __init__(self, box: Box, items: Items, text: str, linked: int = 0):
         self.box = box
         self.items = items
         self.text = text
@@ -2998,7 +3005,7 @@ def flatten(cell: Node) -> None:
 def table_grid(rows: list[list[Node]]) -> list[Items]:
     """Put each cell in its column. A cell that spans rows or columns stands in each, unless it is a long text."""
     grid: list[dict[int, Item]] = [{} for _ in rows]
-    starts: set[int] = set()
+    starts = set()
     room = 20 * sum(map(len, rows)) + 1000  # so that absurd spans cannot blow up a small page
     for top, row in enumerate(rows):
         column = 0
@@ -3025,7 +3032,7 @@ def table_grid(rows: list[list[Node]]) -> list[Items]:
 class Layout:
     """A page as a list of blocks. `asides` are runs with no text (images, anchors), by the block they precede."""
 
-    def __init__(self, document: Document, deadline: Deadline) -> None:
+    def __init__(self, document: Document, deadline: Deadline):
         self.deadline = deadline
         self.blocks: list[Block] = []
         self.boxes: list[Box] = []
@@ -3090,7 +3097,7 @@ class Layout:
             self.add_run(run, box)
 
     def add_run(self, items: Items, box: Box) -> Block:
-        pieces: list[str] = []
+        pieces: Texts = []
         linked = gather_text(items, pieces)
         text = fold_space("".join(pieces)) if pieces else ""
         return self.add(Block(box, items, text, len(text) if box.link or linked > len(text) else linked))
@@ -3105,479 +3112,496 @@ class Layout:
 # ======================================================================================================================
 # A Survey measures a Layout once. From it each block gets named features: of its own text, of its group (the blocks
 # with the same path of tags and classes, such as a page's paragraphs or its teasers), of its place, and of the cues on
-# the boxes around it. WEIGHTS adds them up to a score. A few rules then guard against loss: for an agent, noise costs
-# tokens but loss gives wrong answers.
+# the boxes around it. WEIGHTS adds them up to a score. The rules that follow only ever keep more: for an agent, noise
+# costs tokens but loss gives wrong answers.
 
-# What an element's tag, class, id or role says about all that is inside it.
+# What a word in an element's tag, class, id or role says about all that is inside it.
 CUES = {
     "menu": "nav navbar navigation menu submenu megamenu dropdown breadcrumb breadcrumbs pagination pager toolbar skip",
-    "footer": "footer foot contentinfo colophon copyright",
+    "footer": "footer foot navfooter contentinfo colophon copyright",
     "header": "header masthead banner topbar",
-    "sidebar": "aside sidebar complementary rail side widget",
+    "sidebar": "aside sidebar complementary rail side",
+    "widget": "widget",
     "dialog": "dialog alertdialog modal popup overlay drawer tooltip popover lightbox flyout offcanvas",
     "consent": "cookie cookies consent gdpr onetrust ot privacy",
     "comment": "comment comments commentlist disqus respond reply replies kommentar kommentare commentaires "
     "comentarios",
-    "review": "review reviews testimonial testimonials rating feedback",
+    "review": "review reviews testimonial testimonials rating ratings feedback",
     "related": "related recommend recommended recommendations similar popular trending recent latest more next prev",
-    "promo": "share sharing social follow newsletter subscribe subscription signup optin login register cta ad ads "
+    "promo": "share sharing social follow newsletter subscribe signup optin login register paywall cta ad ads "
     "advert advertisement sponsor sponsored promo donate donation anzeige werbung",
-    "byline": "author autor auteur byline bio meta date tags tag category categories avatar signature",
+    "byline": "author autor auteur byline bio meta date dateline tags tag category categories avatar signature",
     "caption": "figcaption caption credit",
     "legal": "disclaimer disclosure legal terms",
     "slider": "carousel slider swiper slick slide owl",
     "form": "form search filter filters facet cart",
     "hidden": "hidden hide none invisible mobile",
     "listing": "listing grid results products posts",
+    "teaser": "teaser teasers excerpt card cards thumb thumbnail",
+    "intro": "intro lead standfirst summary abstract",
     "body": "content body entry prose markdown rich richtext",
     "details": "description details features specs overview faq faqs accordion",
     "callout": "admonition callout note warning caution tip footnote footnotes tabpanel",
     "quote": "blockquote",
     "figure": "figure",
 }
-CUE_OF = {word: cue for cue, words in CUES.items() for word in words.split()}
+CUE_OF = by_word(CUES)
+FURNITURE = word_set("menu footer dialog consent")
+ASIDE = FURNITURE | {"comment"}
+CLUTTER = ASIDE | word_set("sidebar related promo slider form hidden review")
+SIGNPOSTS = word_set("menu sidebar footer")  # A bare link in one of these is never content.
+# Between two paragraphs, these mark a card's last line, a table for wide screens or a box of facts.
+HARMLESS_AMID_TEXT = word_set("footer hidden sidebar")
+
+# Words of the lines that sites put around any text: pitches, credits, and pointers to other pages.
+STOCK_WORDS = word_set(
+    "subscribe subscription newsletter newsletters facebook twitter instagram whatsapp share donate advertisement "
+    "advert sponsored © copyright photo photos credit getty posted published updated tags tagged filed related "
+    "comments disclaimer affiliate "
+    "abonnieren abo abonnent teilen spenden anzeige werbung registrieren einloggen foto fotos bild quelle "
+    "veröffentlicht aktualisiert schlagwörter lesen weiterlesen siehe thema interessieren ähnliche weiterführende "
+    "kommentar kommentare kommentieren impressum datenschutz kontakt "
+    "abonnez partager publicité crédit crédits publié lire commentaires "
+    "suscríbete compartir síguenos publicidad crédito publicado lea interesar relacionadas comentarios "
+    "leia compartilhe publicidade leggi condividi pubblicità lees czytaj zobacz reklama читайте реклама фото"
+)
+WORD_OR_COPYRIGHT = pattern(r"\w+|©")
 NAMING_ATTRIBUTES = pattern(r"""\s(class|id|role|itemprop) ?= ?("[^"]*|'[^']*|\S*)""")
 CLASS_WORD = pattern(r"[A-Za-z][a-z]+")
+SECTION_CLASS = pattern(r"""class=["']?sect(?:ion|\d)(?:["']| id)""")
+TITLED_TAGS = word_set("section dt").union(HEADINGS)
 TOPIC_WORD = pattern(r"[\u3040-\u9fff]{2}|\w{4,}")
 THREAD_TYPE = pattern("Discussion|QAPage")
 ARTICLE_TYPE = pattern("Article|Posting")
-TITLED_TAGS = word_set("section dt").union(HEADINGS)  # their ids are made from their text, which may be about anything
-SECTION_CLASS = pattern(r"""class=["']?sect(?:ion|\d)(?:["']| id)""")
-FURNITURE = word_set("menu footer dialog consent")
-ASIDE = FURNITURE | {"comment"}  # counts for little when the page as a whole is measured
-CLUTTER = FURNITURE | word_set("sidebar comment related promo slider form hidden review")  # most rules leave it out
-SIGNPOSTS = word_set("menu sidebar footer")  # a bare link there is never content
-HARMLESS_AMID = word_set("body footer hidden")  # between paragraphs: a card's last line, a table for wide screens
-QUOTED_MATTER = word_set("quote caption callout figure")
-MAX_INSERT_BLOCKS = 8
 THREAD_URL = pattern(
     r"(?i)forum|bbs|community\.|/threads?/|showthread|viewtopic|/questions/\d|discuss|/comments/|/issues/\d"
 )
 PRICE = pattern(
     r"(?i)[$€£¥￥₹] ?\d|\d ?(?:[€£元]|eur|usd|chf)|\b(?:in|out of) stock|sold out|auf lager|ausverkauft|[有缺]货"
 )
-ASIDE_TYPE = word_set("em i small time")  # a whole block in these is a remark, a pitch or a date
-POINTER = pattern(r"[^:：]{3,25}(?:[:：]| [-–|]) ?\S+ \S+ \S")  # "Read also: " and a headline, in any language
-STOPS = tuple('.!?。！？”"')
 AUTHOR = pattern(r"""(?i)author|user-?_?name|creator|["' ]user["' ]""")
-LITTLE_TEXT = 400  # characters; with no more than this, look further, and suspect a shell or a wall
-PROSE_FROM = 40  # what a block has beyond this many characters counts as prose
+STREAMED = pattern(r"""id="?S:""")
+LABEL_TAGS = word_set("dt summary caption").union(HEADINGS)
+TAG_FEATURES = {"p": "is_paragraph", "li": "is_item", "pre": "is_code", "table": "is_table"}
+TAG_FEATURES |= dict.fromkeys(HEADINGS, "is_heading")
+LITTLE_TEXT = 400  # With no more characters than this, look further, and suspect a shell or a wall.
+PROSE_FROM = 40  # What a block has beyond this many characters counts as prose.
+SHORT_LINE = 200  # A price or a stock line has fewer characters than this.
 
 # Each feature's weight on a page with next to no prose, and on one with much; other pages lie between. A block is
-# kept if its features add up to more than 0. Fitted by .ci/fit.py on WCXB (Murrough Foley, 2026, CC-BY-4.0).
+# kept if its features add up to more than 0. Fitted by .ci/fit.py on WCXB (Murrough Foley, 2026, CC-BY-4.0), the
+# article-extraction-benchmark (Scrapinghub, 2020, MIT) and trafilatura's evaluation set (Adrien Barbaresi and
+# contributors, Apache-2.0).
 WEIGHTS = """
-after_lead           -0.32 -0.86      group_links          -0.32 -0.33      near_headline         0.79  0.58
-any                  -0.68 -0.51      group_of_one         -0.15 -0.57      no_headline           0.69  1.15
-before_headline      -0.79 -0.33      group_on_topic        0.69  0.32      not_in_stated_body   -0.32 -0.30
-body                  0.51  0.25      group_repeats        -1.49 -1.10      outside_article      -0.57 -0.95
-box_density          -0.07  0.49      group_stops           0.20  0.30      outside_articleBody  -0.40 -0.44
-box_links            -0.37 -0.70      group_text            1.92  1.04      outside_main         -1.66 -0.92
-byline                0.00 -0.52      header               -0.37 -0.16      page_lead            -0.27 -0.35
-callout               0.12  0.19      hidden               -0.50 -0.50      page_prose           -0.69 -0.14
-caption              -1.24 -1.34      in_core               0.54  0.71      product               0.04 -0.38
-comment              -0.83 -1.25      in_wide_core         -0.20  0.57      promo                -0.50 -0.50
-consent              -0.75 -0.80      is_code               0.29  0.35      quote                 0.58  0.41
-details               0.11  0.53      is_heading            0.77  0.17      related              -0.64 -0.61
-dialog               -1.43 -1.08      is_item              -1.04 -0.04      repeat_long          -2.07 -2.53
-ends_in_colon         0.31  0.33      is_other             -0.67 -0.78      repeat_short         -0.71 -0.70
-ends_in_dots         -1.02 -0.93      is_paragraph          0.07 -0.54      review               -0.67 -0.50
-ends_in_stop          0.17  0.15      is_table             -0.10  0.33      set_aside            -0.79 -0.65
-ends_open            -0.14 -0.05      legal                -0.28 -0.35      sidebar              -0.50 -0.50
-figure               -0.66 -0.84      links                -0.36 -0.37      slider               -0.77 -0.50
-footer               -1.48 -1.34      listing               1.51  0.23      thread               -0.57 -0.73
-form                 -0.55 -0.78      menu                 -0.50 -0.50      with_headline         0.79  0.65
-group_count           1.06  0.29      near_end             -0.15 -0.49
+after_lead           -2.34 -1.79      group_text            1.97  1.20      outside_article      -0.43 -0.44
+any                  -0.54 -0.20      header               -0.25 -0.20      outside_main         -1.57 -0.62
+before_headline      -0.73 -0.14      hidden               -0.17 -0.61      page_lead            -0.89  0.18
+body                  0.32  0.02      in_core               0.62  0.36      page_prose           -1.21 -0.67
+box_density           0.06  0.62      in_wide_core          0.37  0.85      previous_links       -0.35 -0.26
+byline               -0.60 -1.08      intro                 0.54  0.60      product               0.55 -0.42
+callout               0.54  0.42      is_code               0.08  0.14      promo                -0.38 -0.54
+caption              -1.55 -1.32      is_heading            0.29  0.23      quote                 0.91  0.95
+comment              -1.00 -1.17      is_item              -0.73  0.15      related              -1.45 -1.22
+consent              -1.22 -1.21      is_other             -0.40 -0.75      repeat_long          -2.36 -2.05
+details               0.14  0.25      is_paragraph          0.09 -0.30      repeat_short         -1.08 -1.05
+dialog               -1.31 -1.17      is_table              0.13  0.33      review               -0.46 -0.51
+ends_in_stop          0.31  0.26      legal                -0.47 -0.51      sidebar              -0.86 -0.64
+figure               -1.17 -1.19      links                -1.09 -1.33      slider               -0.72 -0.53
+footer               -1.90 -1.93      listing               1.00  0.32      stock_line           -1.57 -1.53
+form                 -1.40 -1.35      menu                 -0.20 -0.60      teaser                0.42  0.06
+group_count           0.94  0.11      near_headline         0.72  1.46      thread                0.05 -0.45
+group_links           0.26  0.26      next_links           -0.38 -0.25      widget               -1.24 -1.11
+group_on_topic        1.06  0.13      no_headline           0.68  0.65
 """
+Kept = list[bool]  # For each block, whether it is main content.
 Features = dict[str, float]
+Places = dict[Union[Box, None], tuple[WordSet, int]]
+Finding = tuple[Features, Iterable[int]]  # Some features, and the numbers of the blocks that have them.
 
 
 @cache
 def weight_table() -> dict[str, tuple[float, float]]:
-    return {name: (float(a), float(b)) for name, a, b in zip(*[iter(WEIGHTS.split())] * 3)}
+    """Read WEIGHTS."""
+    rows = re.findall(r"(\w+) +(\S+) +(\S+)", WEIGHTS)
+    return {name: (float(poor), float(rich)) for name, poor, rich in rows}
 
 
-def cues_of(node: Node) -> tuple[WordSet, str]:
-    """An element's cues, and its kind: its tag with its first class, less any number."""
+def cues_and_kind(node: Node) -> tuple[WordSet, str]:
+    """Give an element's cues, and its kind: its tag with its first class, less any number."""
     names = [node.tag]
     kind = node.tag
+    # The id of a section is made from its title, which may be about anything.
     is_titled = node.tag in TITLED_TAGS or SECTION_CLASS.search(node.source)
     for name, value in NAMING_ATTRIBUTES.findall(node.source):
         if name == "class":
             kind += value.partition(" ")[0].rstrip("0123456789\"'")
         if name != "id" or not is_titled:
             names += CLASS_WORD.findall(value)
-    cues = frozenset(filter(None, map(CUE_OF.get, map(str.lower, names))))
-    return cues - {"sidebar", "hidden", "footer"} if "callout" in cues else cues, kind
-
-
-def content_marks(node: Node) -> Names:
-    return node.tag, node.get("role"), node.get("itemprop")
+    cues = frozenset([CUE_OF[name] for name in map(str.lower, names) if name in CUE_OF])
+    if "callout" in cues:
+        cues -= HARMLESS_AMID_TEXT
+    return cues, kind
 
 
 def headline_of(blocks: Sequence[Block], title: str) -> int:
-    """The number of the block that is the page's headline, or -1. Some sites mark it up as no heading at all."""
-    wanted = set(title.lower().split())
+    """Give the number of the block that is the page's headline, or -1. Some sites mark it up as no heading at all."""
+    title_words = set(title.lower().split())
     best = -1
-    likeness = 0.29
+    best_likeness = 0.29
     for number, block in enumerate(blocks):
         tag = block.box.node.tag
-        quoted = block.text in title
-        if tag in ("h1", "h2") or (quoted and not block.linked):
+        if block.text in title:
+            likeness = len(block.text) / len(title)
+        elif tag in ("h1", "h2"):
             words = set(block.text.lower().split())
-            shared = len(block.text) / len(title) if quoted else len(words & wanted) / len(words | wanted)
-            score = {"h1": shared + 0.3, "h2": shared}.get(tag, min(0.295, shared - 0.1))
-            if score > likeness:
-                best = number
-                likeness = score
+            likeness = len(words & title_words) / len(words | title_words)
+        else:
+            continue
+        if tag == "h1":
+            likeness += 0.3
+        elif tag != "h2":  # Any h1 must beat it, and a link that repeats the title is part of a trail or a list.
+            likeness = 0 if block.linked else min(0.295, likeness - 0.1)
+        if likeness > best_likeness:
+            best = number
+            best_likeness = likeness
     return best
 
 
-# Where a box stands: its own and its ancestors' cues, and a hash of its path of tags and classes.
-Place = tuple[WordSet, int]
+@lru_cache(1024)
+def importance(cues: WordSet) -> float:
+    """Give how much a block with these cues counts when the page as a whole is measured."""
+    if not cues.isdisjoint(ASIDE):
+        return 0.1
+    return 1 if cues.isdisjoint(("sidebar", "related")) else 0.3
+
+
+def prose_in(block: Block, size: float) -> float:
+    """Give how many of a block's characters count as prose. An excerpt of another page has none."""
+    if block.text.endswith(("...", "…", "...]", "…]")):
+        return 0
+    return max(0, size * (1 - 0.8 * block.linked / len(block.text)) - PROSE_FROM)
+
+
+def is_stock_line(text: str) -> bool:
+    """Tell whether a text is short, is no plain sentence, and has a word of a pitch, a credit or the like."""
+    if len(text) >= SHORT_LINE or text.endswith((".", ":")):
+        return False
+    return not STOCK_WORDS.isdisjoint(WORD_OR_COPYRIGHT.findall(text.lower()))
+
+
+def numbers_by_key(keys: Iterable[T]) -> dict[T, list[int]]:
+    """Give the positions at which each key occurs."""
+    numbers = defaultdict(list)
+    for number, key in enumerate(keys):
+        numbers[key].append(number)
+    return numbers
+
+
+class Tally:
+    """An amount for each block, with running totals, so that the amount in any box is one subtraction."""
+
+    def __init__(self, amounts: Iterable[float]):
+        self.each = list(amounts)
+        self.before = [0, *accumulate(self.each)]
+        self.total = self.before[-1]
+
+    def in_box(self, box: Box) -> float:
+        """Give the amount in a box."""
+        return self.before[box.end] - self.before[box.first]
+
+    def in_blocks(self, numbers: Iterable[int]) -> float:
+        """Give the amount in the blocks with these numbers."""
+        return sum([self.each[number] for number in numbers])
 
 
 class Survey:
-    """What is measured of a page, once, so that each block's features are quick to give."""
+    """What is measured of a page, once. Its lists have an entry for each block."""
 
-    def __init__(self, layout: Layout, document: Document, title: str, url: str) -> None:
+    def __init__(self, layout: Layout, document: Document, title: str, url: str):
         self.blocks = blocks = layout.blocks
-        self.sizes = [latin_length(block.text) for block in blocks]
-        self.links = [block.linked / len(block.text) for block in blocks]
-        self.headline = headline_of(blocks, title)
         self.boxes = [box for box in layout.boxes if box.end > box.first]
-        self.places = self.place_boxes()
-        self.cues, self.paths = zip(*[self.places[block.box] for block in blocks])
-        prose = [max(0, size * (1 - 0.8 * link) - PROSE_FROM) for size, link in zip(self.sizes, self.links)]
-        types = [str(record.get("@type")) for record in document.records]
-        all_types = " ".join(types)
-        self.is_article = bool(ARTICLE_TYPE.search(all_types) or document.meta("article:published_time"))
-        self.is_news = "NewsArticle" in all_types
-        self.is_product = "product" in document.meta("og:type") or "Product" in types
-        self.is_thread = self.looks_like_thread(prose, all_types, url)
-        self.stated_body = " ".join(document.record("articleBody").split())
-        if self.is_thread:  # there, comments are the content
-            self.cues = tuple(cues - {"comment"} for cues in self.cues)
-        counted = [1 if ASIDE.isdisjoint(cues) else 0.1 for cues in self.cues]
-        # Running totals: the amount in any range of blocks is one subtraction.
-        self.text = [0, *accumulate(map(mul, self.sizes, counted))]
-        self.linked = [0, *accumulate(map(mul, map(mul, self.sizes, self.links), counted))]
-        self.prose = [0, *accumulate(map(mul, prose, counted))]
-        self.richness = math.log(1 + min(self.prose[-1], 8000) / 200) / math.log(41)
-        self.groups: dict[int, list[int]] = {}
-        for number, path in enumerate(self.paths):
-            self.groups.setdefault(path, []).append(number)
-        self.lead = max(self.groups.values(), key=lambda group: self.amount(self.prose, group))
+        self.tags = [block.box.node.tag for block in blocks]
+        self.sizes = Tally([latin_length(block.text) for block in blocks])
+        self.links = [block.linked / len(block.text) for block in blocks]
         self.topic = list(dict.fromkeys(TOPIC_WORD.findall(title.lower())))[:10]
+        self.headline = headline_of(blocks, title)
+        places = self.place_boxes()
+        self.cues, paths = zip(*[places[block.box] for block in blocks])
+        self.groups = list(numbers_by_key(paths).values())
 
-    def place_boxes(self) -> dict[Box | None, Place]:
-        totals = [0, *accumulate(self.sizes)]
-        places: dict[Box | None, Place] = {None: (frozenset(), 0)}
-        known: dict[str, tuple[WordSet, str]] = {}
+        prose = list(map(prose_in, blocks, self.sizes.each))
+        types = " ".join([str(record.get("@type")) for record in document.records])
+        self.is_article = bool(ARTICLE_TYPE.search(types) or document.meta("article:published_time"))
+        self.is_product = "product" in document.meta("og:type") or "Product" in types.split()
+        self.is_thread = bool(THREAD_TYPE.search(types) or THREAD_URL.search(url) or self.lives_on_comments(prose))
+        if self.is_thread:
+            self.cues = tuple(cues - {"comment"} for cues in self.cues)
+
+        counted = list(map(importance, self.cues))
+        self.text = Tally(map(mul, self.sizes.each, counted))
+        self.linked = Tally(map(mul, self.text.each, self.links))
+        self.prose = Tally(map(mul, prose, counted))
+        self.richness = math.log(1 + min(self.prose.total, 8000) / 200, 41)  # It runs from 0 to 1.
+        self.lead = max(self.groups, key=self.claim_to_lead)  # In an article, this group is the paragraphs.
+
+    def place_boxes(self) -> Places:
+        """Give each box its own and its ancestors' cues, and a hash of its path of tags and classes."""
+        places: Places = {None: (frozenset(), 0)}
+        known = {}  # A page repeats its start tags a lot.
         for box in self.boxes:
+            start_tag = box.node.tag + box.node.source
+            if start_tag not in known:
+                known[start_tag] = cues_and_kind(box.node)
+            own_cues, kind = known[start_tag]
             cues, path = places[box.parent]
-            if (key := box.node.tag + box.node.source) not in known:
-                known[key] = cues_of(box.node)
-            own, kind = known[key]
-            share = (totals[box.end] - totals[box.first]) / totals[-1]
-            if own and not (share > 0.15 and self.is_frame(box, own, share)):
-                cues |= own
+            if own_cues and not self.is_frame(box, own_cues):
+                cues |= own_cues
             places[box] = (cues, hash((path, kind)))
         return places
 
-    def is_frame(self, box: Box, cues: WordSet, share: float) -> bool:
-        """Whether a box frames the content, so that a class such as has-sidebar says nothing of what is inside."""
+    def is_frame(self, box: Box, cues: WordSet) -> bool:
+        """Tell whether a box frames the content, so that a class such as has-sidebar says nothing of what is inside."""
+        share = self.sizes.in_box(box) / self.sizes.total
+        if share <= 0.15:
+            return False
         if box.node.tag == "main" or box.first <= self.headline < box.end:
             return True
         if box.node.tag in ("nav", "footer", "aside") or not cues.isdisjoint(("consent", "dialog", "comment")):
             return False
         return share > (0.85 if self.headline >= 0 else 0.5)
 
-    def looks_like_thread(self, prose: Sequence[float], types: str, url: str) -> bool:
-        if THREAD_TYPE.search(types) or THREAD_URL.search(url):
-            return True
-        besides = sum(compress(prose, map(ASIDE.isdisjoint, self.cues)))
-        has_comments = any("comment" in cues for cues in self.cues)
+    def lives_on_comments(self, prose: list[float]) -> bool:
+        """Tell whether the page has comments, and besides them only little prose or a question."""
+        if self.is_article or self.is_product or not any("comment" in cues for cues in self.cues):
+            return False
         asks = self.headline >= 0 and self.blocks[self.headline].text.endswith(("?", "？"))
-        return (besides < 1500 or asks) and has_comments and not self.is_article and not self.is_product
+        return asks or sum(compress(prose, map(ASIDE.isdisjoint, self.cues))) < 1500
 
-    @staticmethod
-    def amount(totals: Sequence[float], numbers: Iterable[int]) -> float:
-        return sum([totals[number + 1] - totals[number] for number in numbers])
+    def claim_to_lead(self, group: list[int]) -> float:
+        """Rate a group as the page's main text, which is much prose, starts near the headline and stays together."""
+        if self.tags[group[0]] in ("pre", "table"):  # However long these are, the text after them belongs to the page.
+            return 0
+        distance = abs(self.text.before[group[0]] - self.text.before[max(0, self.headline)])
+        parents = {self.blocks[number].box.parent for number in group}
+        return self.prose.in_blocks(group) / (1 + distance / 1000) / math.sqrt(len(parents))
 
-    def text_in(self, box: Box) -> float:
-        return self.text[box.end] - self.text[box.first]
-
-    def core(self, prose: float, around: int = -1) -> range:
-        """The blocks of the smallest box that holds this much prose, and the block `around` if one is named."""
+    def smallest_box(self, tally: Tally, amount: float, around: int = -1) -> range:
+        """Give the blocks of the smallest box that holds this amount, and the block `around` unless that is -1."""
         for box in reversed(self.boxes):
-            if self.prose[box.end] - self.prose[box.first] >= prose and box.end - box.first > 1:
-                if around < 0 or box.first <= around < box.end:
+            if box.end - box.first > 1 and (around < 0 or box.first <= around < box.end):
+                if tally.in_box(box) >= amount:
                     return range(box.first, box.end)
         return range(len(self.blocks))
 
-    def page_features(self) -> Features:
-        prose_share = self.prose[-1] / self.text[-1]
-        lead_share = self.amount(self.prose, self.lead) / (self.prose[-1] + 1)
-        kinds = {"thread": self.is_thread, "product": self.is_product, "no_headline": self.headline < 0}
-        return {"any": 1, "page_prose": prose_share, "page_lead": lead_share, **kinds}
 
-    def group_features(self, group: list[int]) -> Features:
-        texts = [self.blocks[number].text.lower() for number in group[:12]]
-        return {
+def features_of_places(survey: Survey) -> Iterator[Finding]:
+    """Give the features of the whole page, and those that blocks have by where they stand."""
+    count = len(survey.blocks)
+    prose = survey.prose
+    lead = survey.lead
+    lead_share = prose.in_blocks(lead) / (prose.total + 500)  # A few lines do not make a page an article.
+    page = {
+        "any": 1,
+        "page_prose": prose.total / survey.text.total,
+        "page_lead": lead_share,
+        "thread": survey.is_thread,
+        "product": survey.is_product,
+        "no_headline": survey.headline < 0,
+    }
+    yield page, range(count)
+    yield {"in_core": 1}, survey.smallest_box(prose, 0.6 * prose.total)
+    yield {"in_wide_core": 1}, survey.smallest_box(prose, 0.9 * prose.total)
+    yield {"after_lead": lead_share}, range(lead[-1] + 1, count)
+    if survey.headline >= 0:
+        yield {"before_headline": 1}, range(survey.headline)
+    large = [box for box in survey.boxes if survey.text.in_box(box) > 0.25 * survey.text.total]
+    for mark in ("main", "article"):
+        marked = [box for box in large if mark in (box.node.tag, box.node.get("role"))]
+        if marked:
+            box = max(marked, key=survey.text.in_box)
+            yield {"outside_" + mark: 1}, chain(range(box.first), range(box.end, count))
+
+
+def features_of_groups(survey: Survey) -> Iterator[Finding]:
+    """Give the features that the blocks of each group share."""
+    for group in survey.groups:
+        texts = [survey.blocks[number].text.lower() for number in group[:12]]
+        size = survey.text.in_blocks(group)
+        on_topic = [text for text in texts if any(map(text.__contains__, survey.topic))]
+        features = {
+            TAG_FEATURES.get(survey.tags[group[0]], "is_other"): 1,
             "group_count": math.log(min(30, len(group))) / 2,
-            "group_of_one": len(group) == 1,
-            "group_text": math.sqrt(self.amount(self.text, group) / self.text[-1]),
-            "group_on_topic": sum([any(map(text.__contains__, self.topic)) for text in texts]) / len(texts),
-            "group_links": sum([self.links[number] for number in group]) / len(group),
-            "group_stops": sum([text.endswith(STOPS) for text in texts]) / len(texts),
-            "group_repeats": 0 if group is self.lead else 1 - len(set(texts)) / len(texts),
+            "group_text": math.sqrt(size / survey.text.total),
+            "group_links": survey.linked.in_blocks(group) / size,
+            "group_on_topic": len(on_topic) / len(texts),
         }
-
-    def regions(self) -> dict[str, Iterable[int]]:
-        """Features that a block has by where it stands."""
-        count = len(self.blocks)
-        total = self.prose[-1]
-        regions: dict[str, Iterable[int]] = {
-            "in_core": self.core(0.6 * total),
-            "in_wide_core": self.core(0.9 * total),
-            "with_headline": self.core(min(1000, 0.3 * total), self.headline) if self.headline >= 0 else (),
-            "before_headline": range(self.headline),
-            "after_lead": range(self.lead[-1] + 1, count),
-        }
-        marked = {box: content_marks(box.node) for box in self.boxes if self.text_in(box) > 0.25 * self.text[-1]}
-        for mark in ("main", "article", "articleBody"):
-            if box := max((box for box in marked if mark in marked[box]), key=self.text_in, default=None):
-                regions["outside_" + mark] = [*range(box.first), *range(box.end, count)]
-        return regions
-
-    def block_features(self) -> Iterator[Features]:
-        text = self.text
-        prose = self.prose
-        headline = self.headline
-        first_seen = dict[str, int]()
-        for number, block in enumerate(self.blocks):
-            words = block.text
-            size = self.sizes[number]
-            parent = block.box.parent
-            features = {
-                "links": self.links[number],
-                KINDS.get(block.box.node.tag, "is_other"): 1,
-                "ends_in_dots" if words.endswith(("...", "…", "…]")) else ENDINGS.get(words[-1], "ends_open"): 1,
-            }
-            if first_seen.setdefault(words, number) < number:
-                features["repeat_long" if size > PROSE_FROM else "repeat_short"] = 1
-            if len(self.stated_body) > LITTLE_TEXT and PROSE_FROM < size and number < 1000:
-                features["not_in_stated_body"] = words[5:PROSE_FROM] not in self.stated_body
-            if len(block.items) < 3 and getattr(block.items[0], "tag", "") in ASIDE_TYPE:
-                features["set_aside"] = 1
-            if parent:  # the make-up of the box around it
-                around = self.text_in(parent)
-                features["box_links"] = (self.linked[parent.end] - self.linked[parent.first]) / around
-                features["box_density"] = math.log(min(300, 1 + around / (parent.end - parent.first)) / 50) / 2
-            if 0 <= headline < number:
-                features["near_headline"] = 1 / (1 + (text[number] - text[headline]) / 1500)
-                features["near_end"] = ((prose[number] - prose[headline]) / (prose[-1] - prose[headline] + 1)) ** 2
-            yield features
-
-    def scores(self, weigh: Callable[[Features], Any]) -> list[Any]:
-        """Each block's score. What many blocks share is weighed once. The fitting script passes its own `weigh`."""
-        page = weigh(self.page_features())
-        by_path = {path: page + weigh(self.group_features(group)) for path, group in self.groups.items()}
-        by_cues = {cues: weigh(dict.fromkeys(cues, 1)) for cues in set(self.cues)}
-        features = zip(self.block_features(), self.paths, self.cues)
-        scores = [weigh(own) + by_path[path] + by_cues[cues] for own, path, cues in features]
-        for name, numbers in self.regions().items():
-            weight = weigh({name: 1})
-            for number in numbers:
-                scores[number] += weight
-        return scores
+        yield features, group
 
 
-KINDS = {
-    "p": "is_paragraph",
-    "li": "is_item",
-    "pre": "is_code",
-    "table": "is_table",
-    **dict.fromkeys(HEADINGS, "is_heading"),
-}
-ENDINGS = {**dict.fromkeys(STOPS, "ends_in_stop"), **dict.fromkeys(":：", "ends_in_colon")}
+def features_of_boxes(survey: Survey) -> Iterator[Finding]:
+    """Give the features that blocks have from the boxes around them: their cues, and the density of the nearest."""
+    # A cue that the page's main text has too cannot tell that text from the rest.
+    idle_cues = survey.cues[survey.lead[0]] - ASIDE
+    for all_cues, numbers in numbers_by_key(survey.cues).items():
+        if cues := all_cues - idle_cues:  # Cues that come together mostly say the same, so each counts for less.
+            yield dict.fromkeys(cues, 1 / math.sqrt(len(cues))), numbers
+    for box, numbers in numbers_by_key([block.box.parent or block.box for block in survey.blocks]).items():
+        mean_size = min(300, 1 + survey.text.in_box(box) / (box.end - box.first))
+        yield {"box_density": math.log(mean_size / 50) / 2}, numbers
 
 
-def by_score(survey: Survey) -> list[bool]:
-    """Blocks of one group mostly share a fate, so each score is drawn toward its group's."""
+def features_of_blocks(survey: Survey) -> Iterator[Finding]:
+    """Give the features that each block has of its own."""
+    links = [0, *survey.links, 0]
+    text_before = survey.text.before
+    headline = survey.headline
+    seen = set()
+    for number, block in enumerate(survey.blocks):
+        text = block.text
+        features = {"previous_links": links[number], "links": links[number + 1], "next_links": links[number + 2]}
+        if text.endswith((".", "。", ":", "：")):
+            features["ends_in_stop"] = 1
+        if text in seen:
+            features["repeat_long" if survey.sizes.each[number] > PROSE_FROM else "repeat_short"] = 1
+        seen.add(text)
+        if is_stock_line(text):
+            features["stock_line"] = 1
+        if 0 <= headline < number:
+            features["near_headline"] = 1 / (1 + (text_before[number] - text_before[headline]) / 1500)
+        yield features, [number]
+
+
+def findings(survey: Survey) -> Iterator[Finding]:
+    """Give all features of a page's blocks. What many blocks share comes once, so that it is weighed once."""
+    for features_of in (features_of_places, features_of_groups, features_of_boxes, features_of_blocks):
+        yield from features_of(survey)
+
+
+def by_score(survey: Survey) -> Kept:
+    """Tell which blocks the weights keep. A group mostly shares one fate, so its mean is added to each score."""
     weights = {name: poor + (rich - poor) * survey.richness for name, (poor, rich) in weight_table().items()}
-    scores = survey.scores(lambda features: sum(map(mul, map(weights.__getitem__, features), features.values())))
+    scores = [0.0] * len(survey.blocks)
+    for features, numbers in findings(survey):
+        score = 0.0
+        for name, value in features.items():
+            score += weights[name] * value
+        for number in numbers:
+            scores[number] += score
     kept = [False] * len(scores)
-    sizes = survey.sizes
-    for group in survey.groups.values():
-        bounded = [-2 if scores[n] < -2 else 2 if scores[n] > 2 else scores[n] for n in group]
-        mean = sum([score * sizes[n] for score, n in zip(bounded, group)]) / sum([sizes[n] for n in group])
-        for score, number in zip(bounded, group):
+    for group in survey.groups:
+        mean = sum([scores[number] for number in group]) / len(group)
+        for number in group:
             is_signpost = survey.links[number] > 0.9 and not SIGNPOSTS.isdisjoint(survey.cues[number])
-            kept[number] = score + mean > 0 and not is_signpost
+            kept[number] = scores[number] + mean > 0 and not is_signpost
     return kept
 
 
-def holds_sections(box: Box) -> bool:
-    return all(child.tag == "section" or not child.has_text() for child in box.node.elements())
-
-
-def running_box(survey: Survey, totals: Sequence[int]) -> tuple[Box, bool]:
-    """The smallest box with most of the kept text, and whether it is nearly all kept, and so one running text."""
-    for share in (0.99, 0.8):
-        box = next(box for box in reversed(survey.boxes) if totals[box.end] - totals[box.first] >= share * totals[-1])
-        is_chapter = box.node.tag == "section" and box.first == survey.headline  # a manual's, with many short entries
-        if totals[box.end] - totals[box.first] >= (0.6 if is_chapter else 0.8) * sum(survey.sizes[box.first : box.end]):
-            return box.parent if is_chapter and box.parent and holds_sections(box.parent) else box, True
-    return box, False
-
-
-def close_gaps(survey: Survey, kept: list[bool]) -> None:
-    """The short, repeated or odd blocks of a running text belong to it too. In an article, links are teasers."""
-    totals = [0, *accumulate(map(mul, survey.sizes, kept))]
-    box, running = running_box(survey, totals)
-    for number in (number for number in range(box.first, box.end) if not kept[number]):
-        cues = survey.cues[number] - survey.places[box][0]
-        tag = survey.blocks[number].box.node.tag
-        is_text = survey.links[number] < 0.5
-        amid = totals[box.first] < totals[number] < totals[box.end]
-        if tag == "pre" or "callout" in cues:
-            kept[number] = cues.isdisjoint(ASIDE | {"related", "promo"})
-        elif running and cues.isdisjoint(CLUTTER | {"caption", "byline", "legal"}):
-            is_led_to = amid or (kept[number - 1] and survey.blocks[number - 1].box.node.tag in HEADINGS)
-            is_reference = survey.links[number] < 0.9 or (tag != "div" and is_led_to)
-            kept[number] = is_text or (is_reference and not survey.is_article)
-        elif running and amid and is_text:
-            is_fact_box = cues == {"sidebar"} and tag in ("li", "table") and not survey.links[number]
-            kept[number] = cues <= HARMLESS_AMID or is_fact_box
-
-
-def kept_span(kept: Sequence[bool]) -> range:
-    """The blocks from the first that is kept to the last."""
+def kept_span(kept: Kept) -> range:
+    """Give the blocks from the first that is kept to the last."""
     numbers = list(compress(range(len(kept)), kept))
     return range(numbers[0], numbers[-1] + 1) if numbers else range(0)
 
 
-def keep_by_role(survey: Survey, kept: list[bool]) -> None:
-    """What scores low for its brevity, yet may be the answer: a caption, code, a term, a price, the rest of a list."""
+def close_gaps(survey: Survey, kept: Kept) -> None:
+    """Keep the short, repeated or odd blocks of a running text, which is a box that is mostly kept already."""
+    span = kept_span(kept)
+    # A manual begins and ends with short entries and references, where an article has bylines and teasers.
+    is_manual = not survey.is_article and any(survey.tags[number] in ("pre", "dt") for number in span)
+    kept_text = Tally(map(mul, survey.sizes.each, kept))
+    share = 0.99 if is_manual else 0.9
+    inside = survey.smallest_box(kept_text, share * kept_text.total)
+    is_running = kept_text.in_blocks(inside) >= 0.75 * survey.sizes.in_blocks(inside)
+    shared_cues = survey.cues[inside[0]] & survey.cues[inside[-1]]
+    for number in inside:
+        if kept[number]:
+            continue
+        cues = survey.cues[number] - shared_cues
+        if survey.tags[number] == "pre" or "callout" in cues:
+            kept[number] = cues.isdisjoint(ASIDE | {"related", "promo"})
+        elif is_running and cues.isdisjoint(("caption", "byline", "legal")):
+            if number in span and survey.links[number] < 0.5:
+                kept[number] = cues & CLUTTER <= HARMLESS_AMID_TEXT
+            else:
+                kept[number] = is_manual and cues.isdisjoint(CLUTTER)
+
+
+def keep_link_lists(survey: Survey, kept: Kept) -> None:
+    """Keep a list that follows the text in the box of its headline: downloads, references or chapters."""
+    if survey.is_article:  # There, such a list is of other articles.
+        return
+    kept_text = Tally(map(mul, survey.sizes.each, kept))
+    inside = survey.smallest_box(kept_text, 0.8 * kept_text.total, survey.headline)
+    if survey.headline < 0 or len(inside) == len(kept):
+        return
+    allowed_cues = survey.cues[survey.headline] | {"body"}
+    for number in range(survey.headline + 1, inside.stop):
+        if not survey.cues[number] <= allowed_cues:
+            continue
+        if survey.tags[number] == "dt":
+            kept[number] = True
+        elif survey.tags[number] == "li":
+            follows_heading = survey.tags[number - 1] in HEADINGS
+            kept[number] |= kept[number - 1] or (follows_heading and kept[number - 2])
+
+
+def keep_by_role(survey: Survey, kept: Kept) -> None:
+    """Keep what scores low for its brevity, yet may be the answer: a caption, code, a term, a price, a list's rest."""
     blocks = survey.blocks
-    span = kept_span([keep or number == survey.headline for number, keep in enumerate(kept)])
+    if survey.headline >= 0:
+        kept[survey.headline] = True
     seen = {block.text for block in compress(blocks, kept)}
-    lists = {block.box.parent for block in compress(blocks, kept) if block.box.node.tag == "li"}
-    for number in (number for number in span[1:] if not kept[number] and survey.links[number] < 0.9):
+    kept_lists = {block.box.parent for block in compress(blocks, kept) if block.box.node.tag == "li"}
+    for box in survey.boxes:
+        if STREAMED.search(box.node.source):  # React sends late content after the footer, and a script moves it up.
+            kept[box.first : box.end] = map(CLUTTER.isdisjoint, survey.cues[box.first : box.end])
+    for number in kept_span(kept):
+        if kept[number] or survey.links[number] >= 0.9:
+            continue
         block = blocks[number]
-        tag = block.box.node.tag
+        tag = survey.tags[number]
         cues = survey.cues[number]
-        if "caption" in cues:  # galleries and responsive layouts repeat them
+        if "caption" in cues:  # Galleries and responsive layouts repeat their captions.
             kept[number] = block.text not in seen and cues.isdisjoint(ASIDE | {"related"})
             seen.add(block.text)
-        elif tag == "pre" or (tag == "li" and block.box.parent in lists):
+        elif tag == "pre" or (tag == "li" and block.box.parent in kept_lists):
             kept[number] = True
-        elif tag == "li" and cues == {"promo"}:  # the plans on a page of prices
-            kept[number] = not block.linked and not survey.is_article
         elif CLUTTER.isdisjoint(cues) and not block.linked:
-            is_near = 0 < number - survey.headline < 12 and len(block.text) < 200
-            opens_section = is_near and tag == "p" and blocks[number - 1].box.node.tag == "h2"
-            kept[number] = bool(tag in ("dt", "dd") or opens_section or (is_near and PRICE.search(block.text)))
+            is_near_headline = 0 < number - survey.headline < 12 and len(block.text) < SHORT_LINE
+            is_summary = tag == "p" and survey.tags[number - 1] == "h2"  # A man page has one under NAME.
+            is_key_fact = is_near_headline and bool(is_summary or PRICE.search(block.text))
+            kept[number] = is_key_fact or tag in ("dt", "dd")
 
 
-def keep_streamed(survey: Survey, kept: list[bool]) -> None:
-    """React sends late content after the footer, and moves it into place by script."""
-    for box in (box for box in survey.boxes if "S:" in box.node.source and box.node.get("id").startswith("S:")):
-        for number in range(box.first, box.end):
-            kept[number] |= CLUTTER.isdisjoint(survey.cues[number]) and not survey.blocks[number].linked
-
-
-def drop_echoes(survey: Survey, kept: list[bool]) -> None:
-    """An article often repeats its summary or a sentence in another kind of box, and points to other articles."""
-    first_path: dict[str, int] = {}
-    for number in compress(range(len(kept)), kept) if survey.is_article else ():
-        block = survey.blocks[number]
-        if POINTER.match(block.text) and 0.6 < survey.links[number] < 1 and block.box.node.tag in ("p", "div"):
-            kept[number] = False
-        elif survey.sizes[number] > 2 * PROSE_FROM and block.box.node.tag not in ("pre", "table", "li"):
-            kept[number] = first_path.setdefault(block.text, survey.paths[number]) == survey.paths[number]
-
-
-def asks_for_a_click(block: Block) -> bool:
-    """Whether it is all link or button, and neither the question above a folded answer nor a source's address."""
-    unfolds = any(isinstance(item, Node) and "opener" in item.traits for item in block.items)
-    return block.linked > 0.9 * len(block.text) and not unfolds and "://" not in block.text
-
-
-def is_insert(box: Box, survey: Survey) -> bool:
-    inside = survey.blocks[box.first : box.end]
-    first = inside[0].box.node.tag
-    is_amid = box.first < survey.lead[-1]
-    is_entry = first in HEADINGS and inside[0].linked and is_amid  # as in a list of the ten best
-    is_section = first in ("h2", "summary") or is_entry or (is_amid and not survey.is_news)
-    has_data = any(block.box.node.tag in ("table", "li", "dd") and not block.linked for block in inside)
-    is_small = sum(len(block.text) for block in inside) < 2 * LITTLE_TEXT and box.node.tag not in ("ul", "ol", "li")
-    is_like_one = is_small and not is_section and not has_data and any(map(asks_for_a_click, inside))
-    return is_like_one and not box.node.find(*CODE_TAGS)
-
-
-def drop_inserts(survey: Survey, kept: list[bool]) -> None:
-    """Where one run of paragraphs carries an article, a small box of another make that asks for a click is a teaser, a
-    pitch or a comment, in any language. So is what follows the last paragraph under the name of a pitch or an author.
-    """
-    lead = survey.lead
-    lead_share = sum([survey.sizes[number] for number in lead]) / (sum(compress(survey.sizes, kept)) or 1)
-    if not survey.is_article or survey.is_thread or lead_share < (0.4 if survey.is_news else 0.7):
-        return
-    around = survey.cues[lead[-1]]
-    for number in range(lead[-1] + 1, len(kept)):
-        kept[number] &= (survey.cues[number] - around).isdisjoint(("promo", "byline"))
-    own = {*lead, survey.headline}
-    own |= {number for number, cues in enumerate(survey.cues) if not QUOTED_MATTER.isdisjoint(cues - around)}
-    for box in (box for box in survey.boxes if box.first > lead[0] and 1 < box.end - box.first <= MAX_INSERT_BLOCKS):
-        numbers = range(box.first, box.end)
-        if own.isdisjoint(numbers) and any(kept[box.first : box.end]) and is_insert(box, survey):
-            kept[box.first : box.end] = [False] * len(numbers)
-
-
-def keep_link_lists(survey: Survey, kept: list[bool]) -> None:
-    """A list that follows the text, in the box of its headline, is part of it: downloads, references, chapters."""
-    totals = [0, *accumulate(map(mul, survey.sizes, kept))]
-    headline = survey.headline
-    parts = (box for box in reversed(survey.boxes) if box.end - box.first < len(kept))  # not the whole page
-    titled = (box for box in parts if box.first <= headline < box.end)
-    if not (box := next((box for box in titled if totals[box.end] - totals[box.first] >= 0.8 * totals[-1]), None)):
-        return
-    shared = survey.places[box][0] | {"body"}
-    for number in range(headline + 1, box.end) if not survey.is_article else ():
-        if survey.blocks[number].box.node.tag == "li" and survey.cues[number] <= shared:
-            after_heading = survey.blocks[number - 1].box.node.tag in HEADINGS
-            kept[number] |= kept[number - 1] or (after_heading and kept[number - 2])
-
-
-def keep_labels(survey: Survey, kept: list[bool]) -> None:
-    """Kept text keeps its heading or term, and in a thread its author."""
-    for number in reversed(range(len(kept))):
-        block = survey.blocks[number]
-        cues = survey.cues[number]
-        if any(kept[number + 1 : number + 2]):
-            cues -= survey.cues[number + 1]  # what did not sink the text does not sink its label
-        if kept[number] or not FURNITURE.isdisjoint(cues):
+def keep_labels(survey: Survey, kept: Kept) -> None:
+    """Keep the heading or term above kept text, and in a thread the author beside it."""
+    for number in reversed(range(len(kept) - 1)):
+        if kept[number]:
             continue
-        if block.box.node.tag in HEADINGS or block.box.node.tag in ("dt", "summary", "caption"):
-            leads_kept_text = any(kept[number + 1 : number + 2]) and CLUTTER.isdisjoint(cues)
-            kept[number] = leads_kept_text or number == survey.headline
-        if survey.is_thread and len(block.text) < 80 and any(kept[max(0, number - 3) : number + 12]):
-            sources = [node.source for node in (block.box.node, *block.items) if isinstance(node, Node)]
-            kept[number] |= bool(AUTHOR.search(" ".join(sources)))
+        block = survey.blocks[number]
+        if survey.tags[number] in LABEL_TAGS and kept[number + 1] and not is_stock_line(block.text):
+            # A cue that did not count out the text does not count out its label.
+            kept[number] = CLUTTER.isdisjoint(survey.cues[number] - survey.cues[number + 1])
+        elif survey.is_thread and len(block.text) < 80 and FURNITURE.isdisjoint(survey.cues[number]):
+            is_beside_post = any(kept[max(0, number - 3) : number + 12])
+            nodes = [node for node in (block.box.node, *block.items) if isinstance(node, Node)]
+            kept[number] = is_beside_post and any(AUTHOR.search(node.source) for node in nodes)
 
 
-def main_content(layout: Layout, document: Document, title: str, url: str) -> list[bool]:
-    """Which blocks to keep. Doubt means keep."""
+def main_content(layout: Layout, document: Document, title: str, url: str) -> Kept:
+    """Tell which blocks to keep. Doubt means keep."""
     if not layout.blocks:
         return []
     survey = Survey(layout, document, title, url)
     kept = by_score(survey)
-    for rule in (close_gaps, keep_link_lists, keep_by_role, keep_streamed, drop_echoes, drop_inserts):
-        rule(survey, kept)
-    if sum(map(mul, survey.sizes, kept)) < LITTLE_TEXT:
-        kept = [keep or cues & CLUTTER <= {"hidden"} for keep, cues in zip(kept, survey.cues)]
+    close_gaps(survey, kept)
+    keep_link_lists(survey, kept)
+    keep_by_role(survey, kept)
+    # Where little is kept, the weights had too little prose to go by. An article may be a small part of its page.
+    enough = LITTLE_TEXT if survey.is_article else max(LITTLE_TEXT, 0.2 * survey.text.total)
+    if sum(compress(survey.sizes.each, kept)) < enough:
+        for number, cues in enumerate(survey.cues):
+            is_toolbar = "widget" in cues and survey.links[number] > 0.9
+            kept[number] |= cues & CLUTTER <= {"hidden"} and not is_toolbar
     keep_labels(survey, kept)
     if not any(keep for number, keep in enumerate(kept) if number != survey.headline):
         kept = [keep or FURNITURE.isdisjoint(cues) for keep, cues in zip(kept, survey.cues)]
@@ -3607,13 +3631,13 @@ class TextWriter:
 
     QUOTE = ""
 
-    def __init__(self, deadline: Deadline) -> None:
+    def __init__(self, deadline: Deadline):
         self.deadline = deadline
-        self.pieces: list[str] = []
+        self.pieces: Texts = []
         self.size = 0
         self.headings: list[Heading] = []
         self.anchors: dict[str, int] = {}
-        self.names: list[str] = []  # anchors that wait for the next text
+        self.names: Texts = []  # anchors that wait for the next text
         self.margins: dict[Box | None, str] = {None: ""}  # what starts each line inside a box that has been entered
         self.markers: dict[Node, str] = {}
         self.last_margin = ""
@@ -3688,7 +3712,7 @@ class TextWriter:
     def code(self, block: Block) -> str:
         return block.text
 
-    def table(self, rows: list[list[str]]) -> str:
+    def table(self, rows: list[Texts]) -> str:
         return "\n".join("\t".join(cell.replace("\n", " ") for cell in row) for row in rows)
 
     def inline(self, items: Items) -> str:
@@ -3777,12 +3801,12 @@ def escaped(text: str, is_label: bool = False) -> str:
     return text
 
 
-def safe_emphasis(found: re.Match[str]) -> str:
+def safe_emphasis(found: RegexMatch) -> str:
     """Keep emphasis only around whole words. Elsewhere html2text would add spaces, or the stars would not parse."""
     return found[0] if MAY_BE_EMPHASIZED.match(found.string, found.start()) else found[2]
 
 
-def emphasis_html(found: re.Match[str]) -> str:
+def emphasis_html(found: RegexMatch) -> str:
     """The empty anchor keeps html2text from putting a space before the punctuation that follows."""
     tag = "b" if found[1] == EMPHASIS["b"] else "i"
     return f"<{tag}>{found[2]}</{tag}><a></a>"
@@ -3797,15 +3821,15 @@ def code_span(node: Node) -> str:
 class MarkdownWriter(TextWriter):
     QUOTE = "> "
 
-    def __init__(self, deadline: Deadline, url: str, base: str) -> None:
+    def __init__(self, deadline: Deadline, url: str, base: str):
         super().__init__(deadline)
         self.converter = imported("html2text").HTML2Text(bodywidth=0)
         self.converter.emphasis_mark = "*"
         self.url = without_fragment(url)
         self.base = base
-        self.addresses: dict[str, str] = {}
+        self.addresses: Lookup = {}
         self.address_room = 2 * MAX_DOWNLOAD  # a long <base> could else blow a small page up
-        self.written: set[tuple[str, str]] = set()  # links, with their words: a repeat needs no address
+        self.written: set[Pair] = set()  # links, with their words: a repeat needs no address
         self.last_card: Node | None = None
         self.needs_pictures = False  # whether the block is a sentence or a formula, in which any picture leaves a mark
 
@@ -3813,7 +3837,7 @@ class MarkdownWriter(TextWriter):
         fence = backticks(block.text, 3)
         return f"{fence}{code_language(block.box)}\n{block.text}\n{fence}" if block.text else ""
 
-    def table(self, rows: list[list[str]]) -> str:
+    def table(self, rows: list[Texts]) -> str:
         lines = [[cell.replace("\n\n", "\n").replace("\n", "<br>").replace("|", r"\|") for cell in row] for row in rows]
         lines.insert(1, ["---"] * len(rows[0]))
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -3843,7 +3867,7 @@ class MarkdownWriter(TextWriter):
 
     def convert(self, html: str) -> str:
         """Our own backslashes are shielded, so any that come back are html2text's, which escapes too much."""
-        text: str = html and self.converter.handle(html).strip().replace("\\", "").replace("  \n", "\n")
+        text = html and self.converter.handle(html).strip().replace("\\", "").replace("  \n", "\n")
         for sign, shield in SHIELDS.items():
             text = text.replace(shield, sign)
         return settle_escapes(text)
@@ -3852,7 +3876,7 @@ class MarkdownWriter(TextWriter):
         """Inline content as HTML that has nothing but links, images, emphasis and line breaks."""
         if len(items) == 1 and isinstance(items[0], str):  # as half of all are
             return shielded(escaped(fold_space(items[0]), is_label)).replace("\n", "<br>")
-        slots: list[str] = []
+        slots: Texts = []
         text = fold_space(raw_text(items, partial(self.spell, slots, is_label)))
         for mark in ("\16", "\17"):  # join what an editor has split
             text = text.replace(mark + mark, "").replace(f"{mark} {mark}", " ")
@@ -3867,7 +3891,7 @@ class MarkdownWriter(TextWriter):
             pieces.append(slot + following)
         return "".join(pieces).replace(SHIELDS[" "] + "<i>", " <i>")  # html2text wants to see a space there
 
-    def spell(self, slots: list[str], is_label: bool, node: Node) -> str | None:
+    def spell(self, slots: Texts, is_label: bool, node: Node) -> str | None:
         """What stands for an element in the text, if not just its content. Links and emphasis do not nest."""
         tag = node.tag
         if tag in EMPHASIS and not is_label:
@@ -3925,7 +3949,7 @@ class MarkdownWriter(TextWriter):
         return self.addresses[reference]
 
 
-def write_blocks(writer: TextWriter, layout: Layout, kept: Sequence[bool]) -> str:
+def write_blocks(writer: TextWriter, layout: Layout, kept: Kept) -> str:
     around = [all(kept), *kept, all(kept)]
     for number in range(len(kept) + 1):
         if not number % 64:
@@ -3965,7 +3989,7 @@ WEB_ENCODINGS = by_word(
 TEXT_CODECS = ("utf-8", "utf-16", "iso", "cp", "koi8", "mac", "euc", "gb", "big5")  # not Python's own, such as rot13
 # Undeclared text that is not UTF-8 is one of these. Given all that it knows, the detector misreads plain Spanish.
 LEGACY_CODECS = "cp1252 cp1250 cp1254 cp932 euc_jp gb18030 cp949 big5 cp1251 koi8_r cp1253 cp1255 cp1256 cp874"
-CHARSET_PARAMETER = pattern(r"""(?i)charset\s*=\s*["']?\s*([\w.:-]+)""")
+CHARSET_PARAMETER = pattern(r"""(?i)charset\s*=[\s"']*([\w.:-]+)""")
 COMMENT_OR_SCRIPT = pattern(r"(?s)<!--.*?(?:-->|\Z)|<script.*?(?:</script|\Z)")
 DECLARED_CHARSET = pattern(
     r"""(?i)<meta\s(?!\s*(?:name|property)=)[^<>]*?charset\s*=["'\s]*([\w.:-]+)"""
@@ -4017,7 +4041,7 @@ def guessed_codec(body: bytes) -> Any:
     return imported("requests").compat.chardet.detect(sample)["encoding"]
 
 
-def decode(body: bytes, content_type: str, notes: list[str]) -> str:
+def decode(body: bytes, content_type: str, notes: Texts) -> str:
     """Text in its declared encoding, else in UTF-8, else in one that is guessed and named in `notes`."""
     if not (codec := declared_codec(body, content_type)):
         text = body.decode("utf-8", "replace")
@@ -4126,7 +4150,7 @@ def parse_xml(data: bytes, deadline: Deadline) -> Element:
 
 
 class Package:
-    def __init__(self, body: bytes, deadline: Deadline) -> None:
+    def __init__(self, body: bytes, deadline: Deadline):
         import zipfile
 
         self.errors = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError, ValueError)
@@ -4152,11 +4176,11 @@ class Package:
         """A part's root. An absent part, named '', has an empty one."""
         return parse_xml((part and self.read(part)) or b"<absent/>", self.deadline)
 
-    def relations(self, part: str) -> dict[str, str]:
+    def relations(self, part: str) -> Lookup:
         """Where a part's relationships lead, by their id, and by their type for the first of each."""
         folder, slash, name = part.rpartition("/")
         listing = f"{folder}{slash}_rels/{name}.rels"
-        targets: dict[str, str] = {}
+        targets = {}
         for row in self.tree(listing if unquote(listing).lower() in self.names else ""):
             target = row.get("Target", "")
             if row.get("TargetMode") != "External":
@@ -4182,6 +4206,10 @@ TYPE_MARKS = by_word(
 )
 
 
+Counts = dict[int, int]  # the last number at each depth of a list
+Cells = dict[int, str]  # those of a row or a series that have text, by their place
+
+
 class Level(NamedTuple):
     """How the items at one depth of a list are numbered."""
 
@@ -4191,14 +4219,14 @@ class Level(NamedTuple):
     is_legal: bool = False  # the outer levels' numbers are shown in digits
 
 
-def next_label(counts: dict[int, int], levels: Mapping[int, Level], depth: int) -> str:
+def next_label(counts: Counts, levels: Mapping[int, Level], depth: int) -> str:
     """Count an item, and give the number that the program shows for it, since people cite those."""
     level = levels.get(depth, Level())
     counts[depth] = counts.get(depth, level.start - 1) + 1
     for deeper in [other for other in counts if other > depth]:
         del counts[deeper]
 
-    def number(found: re.Match[str]) -> str:
+    def number(found: RegexMatch) -> str:
         outer = levels.get(int(found[1]) - 1, Level())
         count = counts.setdefault(int(found[1]) - 1, outer.start)  # a level that was skipped counts once it is shown
         return list_label(count, "1" if level.is_legal else outer.style).zfill(len(outer.style))
@@ -4253,17 +4281,17 @@ def add_item(items: Items, item: Item) -> None:
 
 class XmlReader:
     DROPPED: WordSet = frozenset()
-    SIGNS: Mapping[str, str] = {}  # elements that stand for a character
+    SIGNS: Lookup = {}  # elements that stand for a character
     HAS_BARE_TEXT = False  # whether text stands between elements, or only in those made for it
 
-    def __init__(self, package: Package) -> None:
+    def __init__(self, package: Package):
         self.package = package
         self.tree = package.tree
         self.deadline = package.deadline
         self.converted = 0  # elements; a repeated one counts each time
         self.footnotes: Items = []
-        self.notes: list[str] = []  # what we have to say of the file
-        self.counts: dict[object, dict[int, int]] = defaultdict(dict)  # for each list, the last number at each depth
+        self.notes: Texts = []  # what we have to say of the file
+        self.counts: dict[object, Counts] = defaultdict(dict)  # for each list
 
     def convert(self, xml: Element) -> Items:
         self.converted += 1
@@ -4273,7 +4301,7 @@ class XmlReader:
             return []
         if xml.tag in self.SIGNS:
             return [self.SIGNS[xml.tag]]
-        items: Items = getattr(self, "on_" + xml.tag.replace("-", "_"), self.inside)(xml)
+        items = getattr(self, "on_" + xml.tag.replace("-", "_"), self.inside)(xml)
         return items
 
     def inside(self, xml: Element) -> Items:
@@ -4384,7 +4412,7 @@ def office_math(xml: Element) -> Node:
         return attribute(xml.find(f"{xml.tag}Pr/{path}"), default=default)
 
     inner = (child for child in xml if child.tag in OFFICE_MATH or len(child))
-    parts: Items = [office_math(child) for child in inner if not child.tag.endswith("Pr") and child.tag != "del"]
+    parts = [office_math(child) for child in inner if not child.tag.endswith("Pr") and child.tag != "del"]
     if xml.tag == "rad":
         return element("mroot", parts[::-1]) if xml.findall("deg/*") else element("msqrt", parts)
     if xml.tag == "nary":
@@ -4404,9 +4432,9 @@ def mathml(xml: Element) -> Node:
     return element(xml.tag, list(map(mathml, xml)) or [visible(xml.text or "")], **attributes)
 
 
-def chart_points(series: Element, epoch: datetime, *parts: str) -> dict[int, str]:
+def chart_points(series: Element, epoch: datetime, *parts: str) -> Cells:
     """A series' labels or values by their place, since blank ones are left out. Levels of labels are joined."""
-    points: dict[int, str] = defaultdict(str)
+    points: Cells = defaultdict(str)
     for part in (part for part in series if part.tag in parts):
         code = part.findtext(".//formatCode")
         for point in part.iter("pt"):
@@ -4433,9 +4461,10 @@ class OpenXmlReader(XmlReader):
         "cr": BREAK,
         "OLEObject": "[object]",
         "oleObj": "[object]",
+        "altChunk": "[an embedded file, not read]",
     }
 
-    def __init__(self, package: Package) -> None:
+    def __init__(self, package: Package):
         super().__init__(package)
         self.relations = cache(package.relations)
         self.properties = self.relations("").get("core-properties", "")
@@ -4582,7 +4611,7 @@ class WordReader(OpenXmlReader):
         self.levels = cache(self.read_levels)
         self.styled = cache(self.read_style)
         self.inherited: dict[str, Element] = {}  # what the style of the paragraph being read says of its runs
-        self.fields: list[str] = []  # the code of each open field; it ends in a newline once its result has begun
+        self.fields: Texts = []  # the code of each open field; it ends in a newline once its result has begun
         self.bodies = {
             (note.tag, attribute(note, "id")): (self.links[kind], note)
             for kind in ("footnotes", "endnotes")
@@ -4694,13 +4723,6 @@ class WordReader(OpenXmlReader):
             known = SYMBOLS.get(0xF000 + int(code, 16)) if font == "Symbol" else TICK_SYMBOLS.get(font[-1:] + code)
         return [known or "[symbol]"]
 
-    def on_altChunk(self, xml: Element) -> Items:
-        """Another file, pasted in whole."""
-        part = self.links.get(attribute(xml, "id"), "")
-        if not part.endswith(("htm", "html", "txt")):
-            return paragraph(["[an embedded file, not read]"])
-        return [parse_html(decode(self.package.read(part), "html", self.notes), "", self.deadline).root]
-
     def on_footnoteReference(self, xml: Element) -> Items:
         body = self.bodies.pop((xml.tag.removesuffix("Reference"), attribute(xml, "id")), None)
         return self.footnote(self.elsewhere(*body)) if body else []
@@ -4717,7 +4739,7 @@ class SlidesReader(OpenXmlReader):
     """Shapes come in the file's order, which is the order for screen readers. No other keeps columns together."""
 
     def read(self) -> Document:
-        items: Items = []
+        items = []
         parts = [self.links.get(attribute(row, "id"), "") for row in self.tree(self.main).findall("sldIdLst/sldId")]
         for number, part in enumerate(parts, 1):
             self.links = self.relations(part)
@@ -4749,7 +4771,7 @@ def column_number(letters: str) -> int:
     return sum((ord(letter) - 64) * 26**place for place, letter in enumerate(reversed(letters)))
 
 
-Rows = dict[int, dict[int, str]]  # the cells of a sheet that have text, by row and column
+Rows = dict[int, Cells]  # of a sheet
 
 
 def fill_down(rows: Rows, column: int, top: int, bottom: int) -> None:
@@ -4792,7 +4814,7 @@ class SheetsReader(OpenXmlReader):
             for place, xml in enumerate(styles.findall("cellXfs/*"))
         }
         self.strings = {str(place): self.string(xml) for place, xml in enumerate(self.part("sharedStrings"))}
-        items: Items = []
+        items = []
         for entry in workbook.findall("sheets/sheet"):
             if entry.get("state") == "veryHidden":
                 self.notes.append("A sheet that Excel's users cannot unhide was left out.")
@@ -4817,7 +4839,7 @@ class SheetsReader(OpenXmlReader):
         return plain_text(paragraph(list(chain(*runs))))
 
     def rows(self, part: str) -> Rows:
-        rows: Rows = {}
+        rows = {}
         number = count = 0
         for xml in self.finished(part):
             if xml.tag == "row":
@@ -4841,7 +4863,7 @@ class SheetsReader(OpenXmlReader):
                 del group[:-1]
         yield from (without_namespaces(last) for group in root for last in group)
 
-    def cells(self, row: Element) -> dict[int, str]:
+    def cells(self, row: Element) -> Cells:
         cells = {}
         column = 0
         for cell in row:
@@ -4887,7 +4909,7 @@ class OpenDocumentReader(XmlReader):
         }
         self.outline = self.levels(common.findall("styles/outline-style/*"))
         self.properties = cache(self.read_properties)
-        self.lists: list[tuple[str, dict[int, int]]] = []  # the style and the counts of each open list
+        self.lists: list[tuple[str, Counts]] = []  # the style and the counts of each open list
         self.slides = 0
         items = [item for body in content.findall("body/*") for item in self.convert(body)] + self.footnotes
         if has(content, "body/text"):
@@ -4895,7 +4917,7 @@ class OpenDocumentReader(XmlReader):
             items += [element("p", [text]) for text in dict.fromkeys(plain_text(self.inside(xml)) for xml in margins)]
         return self.package.document(items, self.package.names.get("meta.xml", ""))
 
-    def read_properties(self, name: str) -> dict[str, str]:
+    def read_properties(self, name: str) -> Lookup:
         """A style's properties, with those that it inherits, and under "name" all the names in its line."""
         found = defaultdict(str, name="")
         for _ in range(20):  # styles may be based on each other in a ring
@@ -4934,7 +4956,7 @@ class OpenDocumentReader(XmlReader):
         return paragraph(self.on_span(xml), tag)
 
     @staticmethod
-    def label(xml: Element, counts: dict[int, int], levels: Mapping[int, Level], depth: int) -> str:
+    def label(xml: Element, counts: Counts, levels: Mapping[int, Level], depth: int) -> str:
         if start := attribute(xml, "start-value"):
             counts[depth] = integer(start) - 1
         return next_label(counts, levels, depth)
@@ -4998,7 +5020,7 @@ class OpenDocumentReader(XmlReader):
         return [element("th", self.inside(xml), **spans) for _ in range(min(repeats(xml, "columns"), 100))]
 
     def on_spreadsheet(self, xml: Element) -> Items:
-        items: Items = []
+        items = []
         for table in xml.findall("table"):
             is_hidden = self.properties(attribute(table, "style-name"))["display"] == "false"
             items += sheet(attribute(table, "name"), is_hidden, self.rows(table), self.deadline)
@@ -5011,7 +5033,7 @@ class OpenDocumentReader(XmlReader):
         top = 0
         for row in nearest_below(table, "table-row"):
             height = repeats(row, "rows")
-            cells: dict[int, str] = {}
+            cells: Cells = {}
             column = 0
             for cell in row:
                 width = min(repeats(cell, "columns"), 2**14 - column)
@@ -5057,11 +5079,20 @@ PDF_MEMORY = 1024 * MB  # the most that one child may take
 # Asking where every character stands is slow, so a stretch is cut finer only if it is not level, or is wider than its
 # characters explain. Each row has a pattern, whose group is what is measured, and the most ems that a character takes.
 PDF_CUTS = (
-    # A line, up to its next figure or the end of a broken word. One written from right to left keeps PDFium's order.
-    (pattern(r"([\u0590-\u08ff](?:.*\S)?|\S[^\s\xad]*(?: [^\s\d][^\s\xad]*)*)(?:\xad(?:[^\W\dA-Z]\S*)?)?\s*"), 0.53),
+    # A figure, or a line up to its next figure or broken word. One written from right to left keeps PDFium's order.
+    (
+        pattern(
+            r"([\u0590-\u08ff](?:.*\S)?|\S{0,30}\d[−-]?\d|\S[^\s\xad]*(?: (?!\S{0,30}\d)[^\s\xad]+)*)"
+            r"(?:\xad(?:[^\W\dA-Z]\S*)?)?\s*"
+        ),
+        0.53,
+    ),
     (pattern(r"(\S[^\s\xad]*)\S*\s*"), 1.2),  # a word
     (pattern(r"([!-~]|[^!-~\s]+)\s*"), 0),  # a character, since PDFium makes one word of a column of digits
 )
+
+
+RAISED_FIGURE = pattern(r"(?<=\d)[−-]?\d")
 
 
 class PdfRun(SimpleNamespace):
@@ -5111,11 +5142,13 @@ def pdf_runs(page: Any) -> list[PdfRun]:
             first = place(start) * upright
             last = place(end - 1) * upright
             reach = (last - first) / em
-            if finer and (abs(reach.imag) > 0.5 or reach.real > widest * (end - start - 1)):
+            if finer and (abs(reach.imag) > 0.25 or reach.real > widest * (end - start - 1)):
                 add(found.span(), finer)
                 continue
             gap = (first - pen) / em
-            if abs(gap) < 1.3 and abs(gap.imag) < 0.5:  # no more than the last character and a space
+            if abs(gap) < 1.3 and abs(gap.imag) < 0.8:  # no more than the last character and a space
+                if gap.imag < -0.25 and RAISED_FIGURE.match(text, start):
+                    runs[-1].text += "^"  # a million must not read as 106
                 runs[-1].text += found[0]
             else:
                 runs.append(PdfRun(text=found[0], left=first.real, y=first.imag, em=em, is_turned=upright.real < 0.9))
@@ -5280,7 +5313,7 @@ class PdfWorker:
 # 16. Readers: bytes to a page
 # ======================================================================================================================
 # A new file type is one row of READERS, at the end of this section. A Reader turns a download into a Document, which
-# sections 9 to 11 then write out, or straight into a Page if it is text already. The row is chosen by the first bytes,
+# sections 10 to 12 then write out, or straight into a Page if it is text already. The row is chosen by the first bytes,
 # then by the label, then by the suffix, since servers often mislabel.
 
 FORMATS = ("markdown", "text", "html")
@@ -5318,7 +5351,7 @@ class Reading(NamedTuple):
     options: FetchOptions
     deadline: Deadline
     pdfs: PdfWorker
-    notes: list[str]  # what a reader has to say of it
+    notes: Texts  # what a reader has to say of it
 
     def text(self) -> str:
         text = decode(self.response.body, self.response.header("content-type"), self.notes)
@@ -5366,12 +5399,12 @@ def sparse_page(page: Page, document: Document, words: str, deadline: Deadline) 
     return page._replace(content=f"{page.content}\n\n{stated}".lstrip(), notes=(*page.notes, note))
 
 
-def has_gaps(layout: Layout, kept: Sequence[bool]) -> bool:
+def has_gaps(layout: Layout, kept: Kept) -> bool:
     """Whether more than links was left out between the first and the last block that were kept."""
     return any(not kept[number] and not layout.blocks[number].linked for number in kept_span(kept))
 
 
-def omissions(document: Document, layout: Layout, kept: Sequence[bool]) -> Iterator[str]:
+def omissions(document: Document, layout: Layout, kept: Kept) -> Iterator[str]:
     shown = sum([len(block.text) + 1 for block in compress(layout.blocks, kept)])
     whole = sum([len(block.text) + 1 for block in layout.blocks]) + len(
         ANY_TAG.sub("", "".join(map(Node.text, document.menus)))
@@ -5427,7 +5460,7 @@ FRONT_MATTER = pattern(r"(?s)(---|\+\+\+)[ \t\r]*\n(.{0,5000}?)\n\1\s")
 FRONT_MATTER_FIELD = pattern(r"(?im)^(title|date|lang) ?[:=](.*)")
 
 
-def listings(text: str, start: int, end: int) -> Iterator[tuple[re.Match[str], int]]:
+def listings(text: str, start: int, end: int) -> Iterator[tuple[RegexMatch, int]]:
     """The opening fence of each listing in a stretch of Markdown, and where it ends: past `end` if it stays open."""
     if text.find("```", start, end) < 0 and text.find("~~~", start, end) < 0:  # a quick look first
         return
@@ -5516,7 +5549,7 @@ def read_notebook(reading: Reading) -> Page:
     return text_page("\n\n".join(parts), reading.response.url, reading.deadline)
 
 
-def mail_header(message: Any, name: str, notes: list[str]) -> str:
+def mail_header(message: Any, name: str, notes: Texts) -> str:
     """A header's words, decoded as bodies are. Addresses are not parsed, so none can be malformed."""
     from email.errors import HeaderParseError
     from email.header import decode_header
@@ -5532,7 +5565,7 @@ def mail_header(message: Any, name: str, notes: list[str]) -> str:
 
 def mail_parts(part: Any, reading: Reading) -> Items:
     """A message's headers, the text of every part that is shown in line, and the name of every other."""
-    items: Items = []
+    items = []
     for name in ("Subject", "From", "To", "Cc", "Date"):
         if name in part:
             items += paragraph([f"{name}: {mail_header(part, name, reading.notes)}"])
@@ -5838,7 +5871,7 @@ TEXT_SUFFIXES = word_set("txt csv tsv json yaml yml toml ini log xml rst py")  #
 class Converter:
     """Turns downloads and files into pages, with a Config's own readers and without its secrets."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config):
         self.config = config
         self.pdfs = PdfWorker()
 
@@ -5932,7 +5965,7 @@ IDENTIFIER = pattern(r"\w[_.]\w|\(\)|[a-z][A-Z]|^--?\w")
 NAME_PART = pattern(r"\w+")
 
 
-def words_of(text: str) -> list[str]:
+def words_of(text: str) -> Texts:
     text = text.casefold()
     if "+" in text or "#" in text:
         for spelling, sign in SIGNS_IN_NAMES.items():
@@ -5943,7 +5976,7 @@ def words_of(text: str) -> list[str]:
     return text.translate(ASCII_WORDS).split()
 
 
-def literals_in(text: str) -> list[str]:
+def literals_in(text: str) -> Texts:
     return [literal.strip("`") for literal in LITERAL.findall(text.lower())]
 
 
@@ -5957,7 +5990,7 @@ def name_of(text: str) -> str:
     return "".join(words_of(text))
 
 
-def names_of_anchor(anchor: str) -> list[str]:
+def names_of_anchor(anchor: str) -> Texts:
     """os.path.join is also known as path.join and join, and guc-max-wal-size as max_wal_size."""
     parts = NAME_PART.findall(anchor.lower())[-5:]
     parts = [part if part.isascii() and part.isalnum() else name_of(part) for part in parts]
@@ -5971,7 +6004,7 @@ class Wording:
     and -word excludes only at the end of a query that is no question, if the texts have no such option.
     """
 
-    def __init__(self, query: str, occurs: Callable[[str], bool]) -> None:
+    def __init__(self, query: str, occurs: Callable[[str], bool]):
         self.query = query
         quoted = QUOTED.findall(query)
         self.excluded = [phrase for minus, phrase in quoted if minus]
@@ -5999,7 +6032,7 @@ class Wording:
         return not is_excluded and all(f" {phrase} " in line for phrase in self.required)
 
 
-def as_phrases(texts: Iterable[str]) -> list[str]:
+def as_phrases(texts: Iterable[str]) -> Texts:
     return [" ".join(words) for text in islice(texts, MAX_PHRASE) if (words := words_of(text))]
 
 
@@ -6043,7 +6076,7 @@ Scores = dict[int, float]  # by the number of a passage or a page
 class WordLines:
     """Word lines to be scored. The lines that hold a needle are looked for once, for all wordings."""
 
-    def __init__(self, lines: Mapping[int, str], deadline: Deadline) -> None:
+    def __init__(self, lines: Mapping[int, str], deadline: Deadline):
         self.lines = lines
         self.deadline = deadline
         self.found: dict[str, list[tuple[int, str]]] = {}
@@ -6098,7 +6131,7 @@ def boundary(text: str, start: int, limit: int) -> int:
     return max(limit, start + 1)
 
 
-def open_fence(text: str, start: int, end: int) -> re.Match[str] | None:
+def open_fence(text: str, start: int, end: int) -> RegexMatch | None:
     """The fence of the listing that is open at `end`, if none is at `start`."""
     return next((fence for fence, stop in listings(text, start, end) if stop > end), None)
 
@@ -6142,15 +6175,15 @@ def split_passages(page: Page, deadline: Deadline) -> list[Span]:
 
 
 TABLE_FILES = ("text/csv", "text/tab-separated-values")
-TABLE_ROWS = pattern(r"(?:\| (?!--- ).*\n*)+")  # without their header
+TABLE_ROWS = pattern(r"(?:\| (?!--- ).*(?:\n+|\Z))+")  # without their header
 LIST_ENTRY = pattern(r"(?m)^ *(?:-|\d+\.) (.*)")
 
 
-def word_lines(page: Page, spans: Sequence[Span], deadline: Deadline) -> list[str]:
+def word_lines(page: Page, spans: Sequence[Span], deadline: Deadline) -> Texts:
     """List items that repeat a heading are the page's table of contents, and count for nothing."""
     headings = {name_of(heading.text) for heading in deadline.each(page.headings)}
 
-    def unless_contents(entry: re.Match[str]) -> str:
+    def unless_contents(entry: RegexMatch) -> str:
         return "" if len(entry[1]) < 200 and name_of(LINK_TARGET.sub("]", entry[1])) in headings else entry[0]
 
     texts = (page.content[start:end] for start, end in deadline.each(spans))
@@ -6181,7 +6214,7 @@ def headings_above(page: Page, start: int) -> list[Heading]:
     return [heading for heading in path if heading.text]
 
 
-def fence_at(page: Page, position: int) -> re.Match[str] | None:
+def fence_at(page: Page, position: int) -> RegexMatch | None:
     """Plain text has no fences, and a heading never stands inside one."""
     count = bisect_right(page.headings, (position, TERM + 1))
     is_plain = page.media_type in ("text/plain", "application/pdf", "application/json")
@@ -6282,7 +6315,7 @@ class Ranking:
     def text(self, number: int) -> str:
         return self.page.content[slice(*self.spans[number])]
 
-    def rows(self, start: int, end: int) -> list[str]:
+    def rows(self, start: int, end: int) -> Texts:
         """Those rows of a long table that match. Text of any other kind is one row."""
         text = self.page.content[start:end]
         rows = text.splitlines(keepends=True)
@@ -6317,7 +6350,7 @@ class Ranking:
         self, ranked: Iterable[int], budget: int, overhead: int, shown: Callable[[str], str] = str
     ) -> tuple[list[Passage], set[int]]:
         """As many of the passages as fit, with neighbours joined, best first. Each costs `overhead` more."""
-        chosen: dict[int, Span] = {}
+        chosen = {}
         for number in chain.from_iterable(map(self.with_context, ranked)):
             if number in chosen:
                 continue
@@ -6366,7 +6399,7 @@ def best_passages(page: Page, queries: Sequence[str], budget: int, job: Deadline
     )
 
 
-def checked_queries(query: object, also: Any = ()) -> list[str]:
+def checked_queries(query: object, also: Any = ()) -> Texts:
     """A query, and then its other wordings."""
     queries = [query, *filter(None, listed(also))][: 1 + MAX_WORDINGS]
     if not all(isinstance(text, str) and len(text) <= MAX_QUERY for text in queries):
@@ -6392,8 +6425,8 @@ RECENCY_DAYS = {"any": 0, "day": 1, "week": 7, "month": 31, "year": 366}
 PHRASE = r'(?<!\S)(?P<phrase>"[^"]*")'
 SITE_OPERATOR = r"""(?<!\S)(?:OR\s+)?\(?(?P<sign>-?)(?i:site):["']?(?P<domain>[^\s"')]+)["']?\)?(?:\s+OR(?!\S))?"""
 OPERATOR_OR_PHRASE = pattern(f"{PHRASE}|{SITE_OPERATOR}")
-DOMAIN = pattern(r"(?i)(?:site:)?(?:https?://|file://)?[*.]*([\w.-]+|(?=/))(?::\d+)?(/[^\s?#]*)?")
-LANGUAGE_TAG = pattern(r"(?i)([a-z]{2,3})(?:[-_]([a-z]{4}))?(?:[-_]([a-z]{2}|\d{3}))?(?:[-_.]\w{1,8})*")
+DOMAIN = pattern(r"(?i)(?:site:)?(?:https?://|file://)?[*.]{0,9}([\w.-]+|(?=/))(?::\d+)?(/[^\s?#]*)?")
+LANGUAGE_TAG = pattern(r"(?i)([a-z]{2,3})(?:[-_]([a-z]{4}))?(?:[-_]([a-z]{2}|\d{3}))?(?:[-_.][a-z\d]{1,8})*")
 SEARCH_TYPES = ("auto", "fast", "deep")
 LIVECRAWLS = ("fallback", "preferred")
 HIGHLIGHT_TAGS = word_set("b em mark strong span")
@@ -6419,13 +6452,13 @@ class Query(NamedTuple):
     also: Names = ()  # other wordings of the text
     is_limit_chosen: bool = True  # else weak hits need not fill it
     field: str = "summary"  # for DeepSeek: which of a hit's texts is wanted,
-    extras: tuple[tuple[str, str], ...] = ()  # and further fields of the request
+    extras: tuple[Pair, ...] = ()  # and further fields of the request
 
     def since(self) -> str:
         days = RECENCY_DAYS[self.recency]
         return time.strftime("%Y-%m-%d", time.gmtime(time.time() - days * 86400)) if days else ""
 
-    def operators(self) -> list[str]:
+    def operators(self) -> Texts:
         wanted = " OR ".join(f"site:{domain}" for domain in self.include)
         return [*filter(None, [wanted]), *(f"-site:{domain}" for domain in self.exclude)]
 
@@ -6478,7 +6511,7 @@ def make_query(text: str, limit: int, include: Any = (), exclude: Any = (), also
         raise WebSearchError("invalid", f"The number of results must be a whole number from 1 up, not {limit!r}.")
     domains = {"": list(read_list(include)), "-": list(read_list(exclude))}
 
-    def take_operator(found: re.Match[str]) -> str:
+    def take_operator(found: RegexMatch) -> str:
         domains[found["sign"] or ""] += read_list(found["domain"])
         return found["phrase"] or ""
 
@@ -6507,7 +6540,7 @@ def with_parameters(url: str, **parameters: object) -> str:
     return urlunsplit(parts._replace(query=urlencode(merged)))
 
 
-def bearer(key: str) -> dict[str, str]:
+def bearer(key: str) -> Lookup:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
@@ -6585,7 +6618,7 @@ def hits_at(data: Any, path: str, snippet: str, day: str, title: str = "title", 
 
 def event_data(stream: bytes) -> Iterator[bytes]:
     """The data of each server-sent event. As bytes, lines end only at CR and LF, never inside page text."""
-    data: list[bytes] = []
+    data = []
     for line in [*stream.removeprefix(codecs.BOM_UTF8).splitlines(), b""]:
         if line.startswith(b"data:"):
             data.append(line[5:].removeprefix(b" "))
@@ -6598,7 +6631,7 @@ def strip_markup(text: str, tags: WordSet) -> str:
     """For a field that is HTML. A tag is markup if it is closed somewhere and is not quoted as code: Vec<U> stays."""
     closed = tags.intersection(END_TAG.findall(text.lower()))
 
-    def replacement(found: re.Match[str]) -> str:
+    def replacement(found: RegexMatch) -> str:
         name = (found[1] or "").lower()
         is_void = "p" in tags and (name == "br" or (name == "img" and "=" in found[0]))
         if is_void or (name in closed and name in BLOCK_TAGS):
@@ -6632,7 +6665,7 @@ class Provider:
     KEYLESS_RATE: tuple[int, float] | None = None  # if it works without a key
     LACKS = SPEEDS  # the wishes of a Query that it cannot grant
 
-    def __init__(self, config: Config, network: Network) -> None:
+    def __init__(self, config: Config, network: Network):
         self.config = config
         self.network = network
         self.endpoint = getattr(config, self.ENDPOINT, "")
@@ -6747,7 +6780,7 @@ class HostedTool(Provider):
         if as_object(result.get("_meta")).get("ai.exa/rateLimited") or text.startswith(THROTTLED):
             raise WebSearchError("rate_limit", failure(0, text).message)
         if result.get("isError"):
-            status, code = found.groups("0") if (found := STATUS_IN_TEXT.match(text)) else "00"
+            status, code = found.groups("0") if (found := STATUS_IN_TEXT.match(text)) else ("0", "0")
             error = failure(int(status), text)
             raise WebSearchError(error.kind, error.message, int(status) or int(code))
         return result.get("structuredContent") or parse_json(text), text
@@ -7016,9 +7049,7 @@ class Searxng(Provider):
         """Direct answers and infoboxes come first. One with no address is a note."""
         rows = [row for key in ("answers", "infoboxes") for row in as_list(data.get(key))[:3]]
         for row in reversed(rows):
-            facts = as_list(dig(row, "attributes"))
-            lines = [row if isinstance(row, str) else text_at(row, "answer|content")]
-            text = "\n".join(lines + [f"{text_at(fact, 'label')}: {text_at(fact, 'value')}" for fact in facts]).strip()
+            text = row if isinstance(row, str) else text_at(row, "answer|content")
             title = text_at(row, "infobox") or "Answer"
             if ABSOLUTE_URL.match(url := text_at(row, "url|id|urls.0.url")):
                 hits.insert(0, SearchResult(title, url, text))
@@ -7062,7 +7093,7 @@ class OwnEngine(Provider):
     ENDPOINT = "search_url"
     LACKS = SPEEDS.union(CANNOT)
 
-    def __init__(self, config: Config, network: Network) -> None:
+    def __init__(self, config: Config, network: Network):
         super().__init__(config, network)
         if "{searchTerms}" not in self.endpoint:
             raise bad_setting("search_url", "must hold {searchTerms} where the query goes")
@@ -7104,7 +7135,7 @@ class OwnFunction(Provider):
 
     LACKS = SPEEDS.union(CANNOT)
 
-    def __init__(self, config: Config, network: Network, function: Any, name: str) -> None:
+    def __init__(self, config: Config, network: Network, function: Any, name: str):
         super().__init__(config, network)
         self.function = function
         self.name = name
@@ -7162,8 +7193,8 @@ COMMON = 1500  # a needle that a page has more often does not help to find its b
 CANDIDATES = 100  # pages taken from each field
 FINALISTS = 25  # of those, how many have their density measured, if no more hits are wanted
 DENSITY = 600  # how much a word in a text outweighs its rate in the whole index
-SHORT_LINE = 60  # characters added to each text's length, so that one word alone is not infinitely dense
-EXCERPT_SIZES = (2200, 1000, 600, 200, 150)  # for the first hits; the last size is for all the rest
+LINE_PADDING = 60  # characters added to each text's length, so that one word alone is not infinitely dense
+EXCERPT_SIZES = (2300, 1200, 700, 200, 150)  # for the first hits; the last size is for all the rest
 STRONG = 0.8  # of the first hit's score; after the third, a hit with less is left out unless a number was asked for
 DAMAGED = "It is damaged or is no index, and was left as it is. Copy it again, or build a new one under another name."
 DATABASE_REMEDIES = {
@@ -7236,7 +7267,7 @@ def name_line(names: Iterable[str]) -> str:
     return " ".join(sorted({name for name in names if 1 < len(name) < 60 and not name.isdigit()}))
 
 
-def words_for(entry: Entry, spans: Sequence[Span]) -> list[str]:
+def words_for(entry: Entry, spans: Sequence[Span]) -> Texts:
     """A page's text for each of FIELDS."""
     page = entry.page
     lines = word_lines(page, spans, Deadline())
@@ -7338,7 +7369,7 @@ def stamp_of(status: os.stat_result) -> str:
 class IndexFile:
     """Reads an index. Each use opens the file anew, and so sees an update as soon as it is complete."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str):
         self.path = path
         self.lock = threading.Lock()
         self.in_memory = ExitStack()  # keeps the upgraded copy of an older file alive
@@ -7379,7 +7410,7 @@ class IndexFile:
                 self.upgraded = address
         return address
 
-    def words_with(self, part: str, db: Database) -> list[str]:
+    def words_with(self, part: str, db: Database) -> Texts:
         """The stems of the index's words that have this in them."""
         if self.vocabulary[0] != (version := self.version()):
             db.executescript(
@@ -7441,7 +7472,7 @@ class Match:
     """A page that a search found. Its text is loaded only once it is a finalist."""
 
     @decoding_rows()
-    def __init__(self, db: Database, number: int, evidence: list[Scores], job: Deadline) -> None:
+    def __init__(self, db: Database, number: int, evidence: list[Scores], job: Deadline):
         self.db = db
         self.number = number
         self.evidence = evidence  # what FTS5 says of each candidate, for each wording
@@ -7451,7 +7482,7 @@ class Match:
         self.name = FIGURES.sub("", name_of(self.title))  # what its versions share
         self.stem = file_name(self.url).partition(".")[0]
         self.best_line = ""  # known once the density is
-        self.copies: list[str] = []
+        self.copies: Texts = []
 
     @decoding_rows()
     def load(self) -> None:
@@ -7467,13 +7498,15 @@ class Match:
         gains: Scores = defaultdict(float)
         for needle, weight in rarity.items():
             count = self.body.count(needle)
-            rate = self.opening.count(needle) / (len(self.opening) + SHORT_LINE) + count / (len(self.body) + SHORT_LINE)
+            rate = self.opening.count(needle) / (len(self.opening) + LINE_PADDING) + count / (
+                len(self.body) + LINE_PADDING
+            )
             base = 1 + DENSITY * weight * rate
             whole += math.log(base)
             if 0 < count < COMMON:
                 for number, line in self.lines.holders(needle):
                     gains[number] += math.log(
-                        1 + DENSITY * weight * line.count(needle) / (len(line) + SHORT_LINE) / base
+                        1 + DENSITY * weight * line.count(needle) / (len(line) + LINE_PADDING) / base
                     )
         if gains and not self.best_line:
             self.best_line = self.lines.lines[max(gains, key=gains.__getitem__)]
@@ -7542,7 +7575,7 @@ class Match:
         return hit._replace(section=found[0].section, read_on=read_on, copies=tuple(self.copies))
 
 
-def near_spellings(term: str) -> list[list[str]]:
+def near_spellings(term: str) -> list[Texts]:
     """Other ways to write a term: first with other spaces or without umlauts, then one slip of a finger away."""
     word = term.replace(" ", "")
     splits = [(word[:at], word[at:]) for at in range(len(word) + 1)]
@@ -7561,15 +7594,15 @@ UMLAUT = pattern(r"([aou])e")
 class IndexSearch:
     """One search in the open files of an index."""
 
-    def __init__(self, files: Mapping[IndexFile, Database], query: Query, policy: Policy, job: Deadline) -> None:
+    def __init__(self, files: Mapping[IndexFile, Database], query: Query, policy: Policy, job: Deadline):
         self.files = files
         self.query = query
         self.policy = policy
         self.job = job
-        self.notes: list[str] = []
+        self.notes: Texts = []
         self.total = sum(first_value(db, "SELECT count(*) FROM pages") for db in files.values())
         self.count = cache(self.count_pages)
-        self.longer: dict[str, list[str]] = {}  # for a term that is only part of words, those words
+        self.longer: dict[str, Texts] = {}  # for a term that is only part of words, those words
         self.wordings = [Wording(text, lambda term: self.count(term) > 0) for text in (query.text, *query.also)]
         self.wording = self.wordings[0]
         self.respell()
@@ -7579,7 +7612,7 @@ class IndexSearch:
         sql = "SELECT count(*) FROM body WHERE body MATCH ?"
         return sum(first_value(db, sql, any_of([term])) for db in self.files.values())
 
-    def forms_of(self, term: str) -> list[str]:
+    def forms_of(self, term: str) -> Texts:
         """How a term occurs: as it is, with another ending where SQLite's English stemmer cannot tell, or in parts."""
         forms = [term, *self.longer.get(term, ())]
         if self.wording.typed.get(term, "").endswith("*"):
@@ -7662,7 +7695,7 @@ class IndexSearch:
         return best_first(chances)[: max(FINALISTS, 2 * self.query.limit)]
 
     def scores(self) -> dict[Match, float]:
-        finalists: list[Match] = []
+        finalists = []
         dbs = list(self.files.values())
         for place, db in enumerate(dbs):  # a fetch would read the first file that has a URL
             sql = "SELECT 1 FROM pages WHERE url = ?"
@@ -7691,7 +7724,7 @@ class IndexSearch:
     def without_copies(self, matches: Iterable[Match]) -> list[Match]:
         """Fold each copy under the best of its kind. A document's third version comes after all other pages."""
         kept: list[Match] = []
-        further: list[Match] = []
+        further = []
         for match in matches:
             shares = {other: match.resemblance(other) for other in kept}
             same = [other for other in kept if shares[other] > 0.8 and not match.differs_from(other)]
@@ -7732,7 +7765,7 @@ class IndexSearch:
         return results
 
 
-def common_folder(urls: list[str]) -> str:
+def common_folder(urls: Texts) -> str:
     return os.path.commonprefix(urls).rpartition("/")[0] + "/"
 
 
@@ -7763,7 +7796,7 @@ class IndexProvider(Provider):
     name = ENDPOINT = "index"
     LACKS = SPEEDS | {"recency"}
 
-    def __init__(self, config: Config, network: Network) -> None:
+    def __init__(self, config: Config, network: Network):
         super().__init__(config, network)
         self.files = list(map(IndexFile, config.index))
 
@@ -7879,7 +7912,7 @@ class SourceSummary(NamedTuple):
 
 
 @lru_cache(1000)
-def expanded(glob: str) -> list[str]:
+def expanded(glob: str) -> Texts:
     """*.{md,txt} is two globs."""
     if not (found := BRACES.search(glob)):
         return [glob]
@@ -7906,7 +7939,7 @@ def matches_any(below: str, whole: str, globs: Iterable[str]) -> bool:
 class Draft:
     """The copy that an update works on. It takes the file's place in one step, and outlives an interruption."""
 
-    def __init__(self, path: str, status: os.stat_result, db: Database, command: str) -> None:
+    def __init__(self, path: str, status: os.stat_result, db: Database, command: str):
         self.path = path
         self.status = status  # of the index, or of a new file in its folder
         self.db = db
@@ -8061,7 +8094,7 @@ def is_much(part: int, whole: int) -> bool:
 class Update:
     """One source's update. A subclass's `read` meets the URLs, and `finish` decides."""
 
-    def __init__(self, draft: Draft, name: str, options: SourceOptions, config: Config, progress: Progress) -> None:
+    def __init__(self, draft: Draft, name: str, options: SourceOptions, config: Config, progress: Progress):
         self.draft = draft
         self.db = draft.db
         self.name = name
@@ -8076,10 +8109,10 @@ class Update:
         self.stamps = {url: stamp for url, stamp, _, source in rows if source != OWN_PAGES}
         self.digests = {url: digest for url, _, digest, _ in rows}
         self.owned = {url for url, _, _, source in rows if source == name}
-        self.outcomes: dict[str, str] = {}
-        self.reasons: dict[str, str] = {}  # why a place was skipped
-        self.aliases: dict[str, str] = {}  # other URLs that lead to a page
-        self.problems: list[str] = []  # why the update is not complete
+        self.outcomes: Lookup = {}
+        self.reasons: Lookup = {}  # why a place was skipped
+        self.aliases: Lookup = {}  # other URLs that lead to a page
+        self.problems: Texts = []  # why the update is not complete
 
     def skip(self, url: str, reason: str, outcome: str = LEFT_OUT) -> None:
         if self.outcomes.get(url) != KEPT:  # a redirect may have led there while its own request was failing
@@ -8110,6 +8143,10 @@ class Update:
         self.outcomes[entry.page.url] = KEPT
         store_page(self.db, entry, self.name, pending=True)
 
+    def pending(self) -> Lookup:
+        """The digest of each page that is stored, but not yet accepted."""
+        return dict(self.db.execute("SELECT url, digest FROM pages WHERE pending AND source = ?", [self.name]))
+
     def tick(self) -> None:
         if time.monotonic() > self.next_report:
             self.next_report = time.monotonic() + PROGRESS_SECONDS
@@ -8128,7 +8165,7 @@ class Update:
             if len(texts) > 1 and share_in(text, texts[place - 1][1]) > 0.3
         }
 
-    def losses(self, gone: set[str], fresh: Mapping[str, str]) -> str:
+    def losses(self, gone: set[str], fresh: Lookup) -> str:
         """What the update would lose, if that is too much. A text that has only moved is not lost."""
         surviving = {*fresh.values(), *(self.digests[url] for url in self.owned - gone - fresh.keys())}
         removed = {url for url in gone if self.digests[url] not in surviving}
@@ -8145,7 +8182,7 @@ class Update:
         """Accept the update or throw it away. Gives a report, and whether all went well."""
         gone = {url for url in self.digests if self.outcomes.get(url) == GONE}
         gone |= {url for url in self.owned if self.outcomes.get(url) == LEFT_OUT}
-        fresh = dict(self.db.execute("SELECT url, digest FROM pages WHERE pending AND source = ?", [self.name]))
+        fresh = self.pending()
         kept = [url for url, outcome in self.outcomes.items() if outcome == KEPT]
         failed = Counter(self.outcomes.values())[FAILED]
         if failed > len(kept) or is_much(failed, failed + len(kept)):
@@ -8180,7 +8217,7 @@ class Update:
         insert(self.db, "sources", self.name, json.dumps(self.options._asdict()), updated, None)
         self.draft.is_wanted = True
 
-    def skipped(self) -> list[str]:
+    def skipped(self) -> Texts:
         places = defaultdict(list)
         for place, reason in self.reasons.items():
             places[SIZE_IN_MESSAGE.sub("", reason)].append(place)
@@ -8255,7 +8292,7 @@ class FolderUpdate(Update):
             if (url in self.owned or is_lost) and not url.startswith(unseen):
                 self.outcomes[url] = GONE
 
-    def visit(self, path: str, url: str, below: str) -> list[str]:
+    def visit(self, path: str, url: str, below: str) -> Texts:
         """Read a file, or give the names in a folder, last first."""
         self.tick()
         try:
@@ -8330,12 +8367,14 @@ MAX_WASTE = 5  # URLs of one shape that may give nothing new before the rest are
 PAGING = word_set("page p paged start offset from pagefrom")
 OLD_REVISION = pattern(r"(?i)[?&;](?:rev|revision|oldid|pageversion)\d?=")
 SESSION_ID = pattern(r"(?i)(?:;|(?<=[?&]))(?:\w*sess(?:ion)?_?id|sid)=[\w.*!-]{16,}&?")
-FIGURE_IN_URL = pattern(r"[^/?&=]*\d[^/?&=]*")
+FIGURE_IN_URL = pattern(r"(?<![^/?&=])[^/?&=\d]*\d[^/?&=]*")
 GLOB_START = pattern(r"^([^/?]*(?:/|\?[^=]*=)).*")  # up to the first folder's end, or the first parameter's value
 END_OF_PART = pattern(r"[/?&]")
 MARKDOWN_TARGET = pattern(r"(?m)(?:\]\(|^ {0,3}\[[^]\n]{1,200}\]:)\s*<?([^\s()<>]+)")
 ROBOTS_TOKEN = pattern(r"(?i)(?:\b([\w-]{1,40}): ?)?\b(noindex|nofollow|none)\b")
-SITEMAP_START = pattern(r"(?s)\W*(?:<\?[^>]*>\s*|<!--.*?-->\s*){0,9}<(?:\w+:)?(?:urlset|sitemapindex)\b|\x1f\x8b")
+SITEMAP_START = pattern(
+    r"(?s)[^<]{0,99}(?:<\?[^>]*>\s*|<!--(?:(?!-->).)*-->\s*){0,9}<(?:\w+:)?(?:urlset|sitemapindex)\b|\x1f\x8b"
+)
 SITEMAP_INDEX = pattern(r"<(?:\w+:)?sitemapindex")
 SITEMAP_ADDRESS = pattern(
     r"""(?m)<(?!image:|video:)(?:\w+:)?(?:loc|link)(?:\s+xmlns[^<>]*)?>\s*(?:<!\[CDATA\[\s*)?([^<\s]+?)(?:\s*\]\]>)?\s*</"""
@@ -8376,7 +8415,7 @@ def shape_of(url: str) -> str:
     return FIGURE_IN_URL.sub("#", url)
 
 
-def shorter_addresses(url: str) -> list[str]:
+def shorter_addresses(url: str) -> Texts:
     """The addresses that this one extends. The next page of a list or of a thread is no view of the first."""
     path, _, query = url.partition("?")
     parameters = query.split("&")
@@ -8407,13 +8446,13 @@ class Visit(NamedTuple):
     is_sitemap: bool = False
 
 
-def links_in(document: Document, page: Page) -> tuple[list[str], list[str]]:
+def links_in(document: Document, page: Page) -> tuple[Texts, Texts]:
     """Those that may be followed, and those that are marked as actions."""
     base = document.base(page.url)
     if not document.html:
         return [join_url(base, target) for target in MARKDOWN_TARGET.findall(page.content)], []
-    plain: list[str] = []
-    marked: list[str] = []
+    plain: Texts = []
+    marked: Texts = []
     for node in (node for tag in LINK_TAGS for node in document.found[tag]):
         url = join_url(base, without_fragment(node.get("href") or node.get("src")))
         (marked if is_marked_as_action(node, url) else plain).append(url)
@@ -8434,7 +8473,7 @@ def suggested_globs(addresses: Iterable[str]) -> str:
 
 
 class CrawlDownloader(Downloader):
-    def __init__(self, network: Network, pacer: Pacer, objection: Callable[[str], str]) -> None:
+    def __init__(self, network: Network, pacer: Pacer, objection: Callable[[str], str]):
         super().__init__(network, network.config.user_agent or OWN_AGENT, True, refresh_target)
         self.pacer = pacer
         self.objection = objection
@@ -8450,25 +8489,22 @@ class CrawlDownloader(Downloader):
 class Crawl(Update):
     """Follows links and sitemaps under the start URL's own site and folder. URLs of different shapes take turns."""
 
-    def __init__(self, draft: Draft, name: str, options: SourceOptions, config: Config, progress: Progress) -> None:
-        super().__init__(draft, name, options, config, progress)
-        self.network = Network(config, name)
+    def read(self) -> None:
+        self.network = Network(self.config, self.name)
         self.pacer = Pacer()
         self.downloader = CrawlDownloader(self.network, self.pacer, self.objection)
         self.folder = ""  # the URL that all pages start with, once the start page is known
         self.blanket_marks: WordSet = frozenset()  # those that even the start page has, and that so say nothing
         self.listed: set[str] = set()  # the page_identity of each page in the sitemaps
         self.has_all_sitemaps = True
-        self.texts: dict[str, str] = {}  # the first URL to give each text, by its digest
-        self.canonicals: dict[str, str] = {}  # for each page that was stored, the URL that it names as its true one
+        self.texts: Lookup = {}  # the first URL to give each text, by its digest
+        self.canonicals: Lookup = {}  # for each page that was stored, the URL that it names as its true one
         self.waste: dict[str, float] = defaultdict(float)  # for each shape of URL, how many gave nothing new
-        self.passed_over: dict[str, str] = {}  # links that were not followed, though another may yet lead there
-        self.resumed = dict(self.db.execute("SELECT url, digest FROM pages WHERE pending AND source = ?", [name]))
+        self.passed_over: Lookup = {}  # links that were not followed, though another may yet lead there
+        self.resumed = self.pending()
         self.requests = 0
         self.waiting: OrderedDict[str, deque[str]] = OrderedDict()  # by shape; the first shape has the next turn
         self.silences = 0
-
-    def read(self) -> None:
         self.enqueue(self.name)
         self.run()
         self.follow(self.stamps)  # the older pages that no link led to come last, so that they crowd out no new one
@@ -8779,7 +8815,7 @@ def source_name(source: object) -> str:
     return text if text == OWN_PAGES else file_url(os.path.abspath(os.path.expanduser(text)))
 
 
-def split_globs(text: str) -> list[str]:
+def split_globs(text: str) -> Texts:
     if ", " in text and "*" not in text and "{" not in text:
         problem = f"{text!r} may be one name or several."
         raise WebSearchError("invalid", f"{problem} Write ? for a comma in a name, and no space after one in a list.")
@@ -8788,7 +8824,7 @@ def split_globs(text: str) -> list[str]:
 
 def read_options(given: Json) -> Json:
     """A source's options as they were typed. Those not given stay as they are remembered."""
-    options: Json = {}
+    options = {}
     for name, value in given.items():
         if name not in SourceOptions._fields:
             raise WebSearchError("invalid", f"A source has no option {name}, only {', '.join(SourceOptions._fields)}.")
@@ -8817,7 +8853,7 @@ def own_page(given: Any) -> Page:
 class Index:
     """An index file to fill and keep up. To search it, name it in a Client's Config."""
 
-    def __init__(self, path: StrPath, config: Config | None = None, progress: Progress = lambda message: None) -> None:
+    def __init__(self, path: StrPath, config: Config | None = None, progress: Progress = lambda message: None):
         self.path = read_text_setting("index", os.fspath(path))
         self.config = config or Config()
         self.progress = progress
@@ -8847,7 +8883,7 @@ class Index:
             for name in names or [name for name in known if name != OWN_PAGES]:
                 chosen = SourceOptions(**known.get(name, {}) | options)
                 self.progress(visible(f"Reading {name}{chosen.described()}"))
-                kind: type[FolderUpdate | Crawl] = FolderUpdate if name.startswith("file:") else Crawl
+                kind = FolderUpdate if name.startswith("file:") else Crawl
                 update = kind(draft, name, chosen, config, self.progress)
                 update.read()
                 reports.append(update.finish(accept_removals))
@@ -8934,7 +8970,7 @@ def combined(answers: Sequence[Results], errors: Mapping[str, WebSearchError]) -
 def race(providers: Sequence[Provider], query: Query, session: str, deadline: Deadline) -> Results:
     """Ask providers in turn, moving on at a failure or a long silence, and take the first good answer."""
     waiting = deque(providers)
-    errors: dict[str, WebSearchError] = {}
+    errors = {}
     answers: list[Results] = []
     with Jobs[Results](deadline) as jobs:
         try:
@@ -8974,7 +9010,7 @@ def weigh_results(results: Results) -> int | None:
 class Client:
     """Search and fetch under one Config. One Client may be used from many threads."""
 
-    def __init__(self, config: Config | None = None) -> None:
+    def __init__(self, config: Config | None = None):
         self.config = config = config or Config()
         self.network = Network(config)
         self.providers = providers_in_use(config, self.network)
@@ -9017,7 +9053,7 @@ class Client:
             self.network.policy.check_host(*endpoint_of(url))
         key = (url, format == "html")
         is_live = fresh or self.downloads.has(key)  # the later parts of a fresh page come from the same copy
-        problems: list[str] = []
+        problems: Texts = []
         if (is_file or not is_live) and (page := self.read_stored(url, options, problems, deadline)):
             return page
         if is_file and problems:
@@ -9032,7 +9068,7 @@ class Client:
             raise WebSearchError("unreadable", OBSTACLES[page.obstacle])
         return page.with_notes(*problems)
 
-    def read_stored(self, url: str, options: FetchOptions, problems: list[str], deadline: Deadline) -> Page | None:
+    def read_stored(self, url: str, options: FetchOptions, problems: Texts, deadline: Deadline) -> Page | None:
         """The index's copy, if there is one. A file that cannot be used is passed over, and added to `problems`."""
         for file in newest_first(self.files):
             read = partial(within, deadline, partial(file.copy_of, url, options, self.config))
@@ -9208,7 +9244,7 @@ CHANGED = "Note: The page has changed since the earlier part was read, so the pa
 MARK_NAMES = "(?:text|info|outline|hits)"
 LIKE_A_MARK = (
     pattern(rf"page_{MARK_NAMES}"),
-    pattern(rf"p[\W_]*a[\W_]*g[\W_]*e[\W_]*{MARK_NAMES}\w*\W{{0,3}}[>›〉⟩˃]"),  # spaced out
+    pattern(rf"p[\W_]*a[\W_]*g[\W_]*e[\W_]*{MARK_NAMES}\w{{0,40}}\W{{0,3}}[>›〉⟩˃]"),  # spaced out
     pattern(r"[<‹〈⟨˂]\W{0,3}[/⁄∕]\s*\w{0,20}[^\0-\x7f]"),  # an end tag in letters that look like ours
 )
 PLAIN_VALUE = pattern(r"(?a)[\w.,:-]+")  # all else is quoted in an audit line, so that it stays one line
@@ -9292,7 +9328,7 @@ def render_page(page: Page, lines: Sequence[str], **parts: str) -> str:
     return "\n".join([*lines, *(f"Note: {note}" for note in page.notes), fenced(info=info, **parts)])
 
 
-def fragment_start(page: Page, url: str) -> tuple[int, list[str]]:
+def fragment_start(page: Page, url: str) -> tuple[int, Texts]:
     """A fragment names an anchor, or else a heading by its text."""
     asked = url.partition("#")[2].partition(":~:")[0].strip()
     fragment = asked or page.url.partition("#")[2]
@@ -9434,7 +9470,7 @@ Outcome = tuple[str, Union[Results, Page]]  # the text for the model, and what i
 def run_fetch(arguments: Json, context: Context) -> Outcome:
     client = context.client
     deadline = Deadline(arguments.get("timeout", FETCH_SECONDS), context.deadline, client.budget)  # for all its steps
-    options: Json = {name: arguments[name] for name in arguments.keys() & FETCH_ARGUMENTS}
+    options = {name: arguments[name] for name in arguments.keys() & FETCH_ARGUMENTS}
     page = client.fetch(deadline=deadline, **options)
     if "query" not in arguments or not page.content or arguments.get("start_index"):
         return render_part(page, "web_fetch", arguments, client.config.max_chars), page
@@ -9666,8 +9702,11 @@ HEADER_MISMATCH = -32020
 UNSUPPORTED_VERSION = -32022
 
 
+Notify = Callable[[Json], None]  # sends a notification
+
+
 class ProtocolError(Exception):
-    def __init__(self, code: int, message: str, data: Json | None = None) -> None:
+    def __init__(self, code: int, message: str, data: Json | None = None):
         self.code = code
         self.body = {"code": code, "message": one_line(message), **present({"data": data})}
 
@@ -9686,7 +9725,7 @@ def is_id(value: object) -> bool:
 class Peer:
     """Who a message came from. `headers` is None on stdio."""
 
-    def __init__(self, session: str, headers: Headers | None = None) -> None:
+    def __init__(self, session: str, headers: Headers | None = None):
         self.session = session
         self.headers = headers
         self.version = (headers or {}).get("mcp-protocol-version", BATCHING)
@@ -9771,7 +9810,7 @@ def tool_result(text: str, failed: bool = False, page: Results | Page | None = N
 class Call:
     """A tools/call that has been accepted and awaits its thread."""
 
-    def __init__(self, identity: object, params: Json, peer: Peer, era: Era) -> None:
+    def __init__(self, identity: object, params: Json, peer: Peer, era: Era):
         self.identity = identity
         self.params = params
         self.peer = peer
@@ -9780,7 +9819,7 @@ class Call:
         self.deadline = Deadline()
         self.steps = 0
 
-    def report(self, notify: Callable[[Json], None], message: str) -> None:
+    def report(self, notify: Notify, message: str) -> None:
         if is_id(self.token) and not self.deadline.cancelled:
             self.steps += 1
             params = {"progressToken": self.token, "progress": self.steps, "message": message}
@@ -9803,7 +9842,7 @@ class Exchange:
 class Server:
     """Answers messages. It keeps nothing about a client but its running calls, so any copy can serve any request."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client):
         self.client = client
         self.tools = tools_in_use(client)
         self.running: set[Call] = set()
@@ -9884,7 +9923,7 @@ class Server:
             if call.identity == identity:
                 call.deadline.cancel()
 
-    def finish(self, exchange: Exchange, notify: Callable[[Json], None], send: Callable[[object], object]) -> None:
+    def finish(self, exchange: Exchange, notify: Notify, send: Callable[[object], object]) -> None:
         """Run the calls side by side, and send the reply. A cancelled call has none. A call counts until it is sent."""
         others = [spawn(self.run, call, exchange, notify) for call in exchange.calls[1:]]
         self.run(exchange.calls[0], exchange, notify)
@@ -9894,7 +9933,7 @@ class Server:
         with self.lock:
             self.running.difference_update(exchange.calls)
 
-    def run(self, call: Call, exchange: Exchange, notify: Callable[[Json], None]) -> None:
+    def run(self, call: Call, exchange: Exchange, notify: Notify) -> None:
         context = Context(self.client, call.deadline, call.peer.session, partial(call.report, notify))
         try:
             text, made = run_tool(call.params["name"], call.params.get("arguments") or {}, context)
@@ -9977,7 +10016,7 @@ def serve_stdio(server: Server) -> None:
 
 
 class HttpRefusal(Exception):
-    def __init__(self, status: int, message: str, headers: Mapping[str, str] = {}) -> None:
+    def __init__(self, status: int, message: str, headers: Mapping[str, str] = {}):
         self.status = status
         self.message = message
         self.headers = headers
@@ -10057,12 +10096,12 @@ def read_chunked(stream: Any, until: float) -> bytes:
 class HttpCall:
     """Answers one HTTP request, given http.server's handler for it."""
 
-    def __init__(self, handler: Any, server: Server) -> None:
+    def __init__(self, handler: Any, server: Server):
         self.handler = handler
         self.server = server
         # Repeated headers are joined, so two lengths or two hosts fail their checks.
         self.headers = {name.lower(): ",".join(handler.headers.get_all(name)).strip(" \t") for name in handler.headers}
-        self.extra: dict[str, str] = {}
+        self.extra: Lookup = {}
 
     def answer(self) -> None:
         try:
@@ -10254,7 +10293,7 @@ def versions() -> Iterator[str]:
         yield "SQLite with FTS5 is missing (needed for --index)"
 
 
-def inherited_variables() -> dict[str, str]:
+def inherited_variables() -> Lookup:
     """What other programs' variables add to our settings, with each proxy's login masked however it was typed."""
     found = present({name: os.getenv(name.lower()) or os.getenv(name) for name in NETWORK_VARIABLES.split()})
     return {name: without_login(value) if "PROXY" in name else value for name, value in found.items()}
@@ -10285,7 +10324,13 @@ def client_block(config: Config) -> str:
             variables[variable_of(name)] = "***" if SETTINGS[name].secret else text
         else:
             flags += [flag_of(name)] if value is True else [flag_of(name), text]
-    entry = present({"command": sys.executable, "args": [os.path.abspath(__file__), *flags], "env": variables})
+    folder, name = os.path.split(os.path.abspath(__file__))
+    if "PYTHONPATH" in variables:
+        variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, variables["PYTHONPATH"].split(os.pathsep)))
+    # A module is compiled only once, so it starts in a third of the time. Unlike -m, this imports nothing from the
+    # folder that the client happens to be in.
+    start = f"import sys; sys.path[0] = {folder!r}; import runpy; runpy.run_module({name[:-3]!r}, run_name='__main__')"
+    entry = present({"command": sys.executable, "args": ["-c", start, *flags], "env": variables})
     return json.dumps({"mcpServers": {"web-search": entry}}, indent=2)
 
 
