@@ -1,6 +1,6 @@
 """Tests for web_search_mcp.py, in the order of its sections. Nothing is sent beyond loopback.
 
-A test that needs an outside program skips without it, unless REQUIRE_PROGRAMS=1, as in .ci/run.
+Tests marked slow run only with -m slow. One that needs an outside program skips without it, unless REQUIRE_PROGRAMS=1.
 """
 
 import ast
@@ -408,7 +408,7 @@ def test_the_sections_that_the_approval_note_calls_closed_open_nothing():
         own |= {n.arg for n in nodes if isinstance(n, ast.arg)}
         assert not {n.id for n in nodes if isinstance(n, ast.Name)} & doors - own
         assert not {n.attr for n in nodes if isinstance(n, ast.Attribute)} & calls
-        assert set(re.findall(r"imported\(.(\w+)", ast.unparse(top)) if nodes else ()) <= {
+        assert set(re.findall(r"imported\('(\w+)", ast.unparse(top)) if nodes else ()) <= {
             "html2text",
             "charset_normalizer",
             "requests",
@@ -558,6 +558,7 @@ def test_what_is_no_secret_is_not_masked_in_results(serve):
 
 
 @pytest.mark.parametrize("name", ["index", "providers", "only_hosts", "block_hosts", "searxng_url", "exa_mcp_url"])
+@pytest.mark.slow
 def test_an_empty_setting_that_chooses_or_restricts_is_an_error(name):
     by_flag = command("search", "plans", w.flag_of(name), "")
     by_variable = command("search", "plans", **{w.variable_of(name): " "})
@@ -918,6 +919,7 @@ def test_the_system_store_and_the_ca_bundle_are_both_trusted(serve, tmp_path, mo
         client(ca_bundle=tmp_path / "absent.pem").fetch(site.url)
 
 
+@pytest.mark.slow
 def test_an_older_ca_is_accepted(serve, tmp_path):
     (tmp_path / "ca.cnf").write_text(
         "[req]\ndistinguished_name=d\nx509_extensions=x\n[d]\n"
@@ -973,6 +975,7 @@ def test_a_socks_proxy_and_a_port_without_tls_are_named(serve, monkeypatch):
         client().fetch(site.url)
 
 
+@pytest.mark.slow
 def test_a_real_proxy_with_a_password_carries_http_and_tls(serve, start, tmp_path):
     port, authority = free_port(), trustme.CA()
     (tmp_path / "conf").write_text(f"Port {port}\nListen 127.0.0.1\nBasicAuth me hunter2\n")
@@ -1000,6 +1003,7 @@ def test_a_header_for_loopback_never_goes_to_a_proxy(serve):
     assert proxy.connections == 0
 
 
+@pytest.mark.slow
 def test_a_real_https_proxy_carries_http_and_tls(serve, start, tmp_path):
     inner, outer, authority = free_port(), free_port(), trustme.CA()
     pem = saved(authority.issue_cert("localhost").private_key_and_cert_chain_pem, tmp_path / "proxy.pem")
@@ -1295,6 +1299,7 @@ def test_a_news_article_keeps_sections_that_look_like_teasers(insert):
     ("name", "words"),
     [("c-api/type", "Slots in PyBufferProcs"), ("library/urllib.request", "Response classes used by urllib")],
 )
+@pytest.mark.slow
 def test_a_manuals_short_entries_and_further_chapters_are_kept(name, words):
     page = Path(f"/usr/share/doc/python3.11/html/{name}.html")
     require(page.is_file(), "python3.11-doc")
@@ -1432,6 +1437,7 @@ HOSTILE = [
 
 
 @pytest.mark.parametrize("piece", HOSTILE)
+@pytest.mark.slow
 def test_work_grows_in_step_with_hostile_markup(piece):
     """Counted in calls, which do not depend on the machine's load; a pattern that ran away would hang instead."""
 
@@ -1525,6 +1531,7 @@ MANUALS = {
 
 
 @pytest.mark.parametrize("manual", MANUALS)
+@pytest.mark.slow
 def test_real_manuals_keep_their_text_and_lose_their_clutter(manual):
     files, content, clutter = MANUALS[manual]
     kept, cluttered = [], []
@@ -1662,6 +1669,7 @@ def test_a_stray_byte_does_not_garble_undeclared_utf8():
     assert w.extract("Größe, Maße, Füße ".encode() * 2 + b"\xe9").content == "Größe, Maße, Füße " * 2 + "\ufffd"
 
 
+@pytest.mark.slow
 def test_a_real_pdf_has_its_words_apart_and_its_outline():
     packed = Path("/usr/share/doc/debian-policy/policy.pdf.gz")
     require(packed.is_file(), "debian-policy")
@@ -2028,6 +2036,11 @@ def word_file(body):
     return office("wordprocessingml", body, styles=styles, numbering=numbering, footnotes=notes)
 
 
+def test_a_word_listing_keeps_its_line_breaks():
+    listing = para("<r><t>one</t><br/><t>two</t></r>", '<pStyle val="Code"/>')
+    assert w.extract(word_file(listing)).content == "```\none\ntwo\n```"
+
+
 CLAUSE = '<numPr><numId val="1"/></numPr>'
 RAISED = '<vertAlign val="superscript"/>'
 BOX = f"<txbxContent>{para('Boxed')}</txbxContent>"
@@ -2317,6 +2330,7 @@ def test_a_million_empty_rows_stay_cheap():
         (lambda: open_sheet(MILLION_ROWS.format("<p>a</p>")), "too_large", "elements"),
     ],
 )
+@pytest.mark.slow
 def test_an_old_locked_broken_or_explosive_file_is_named(make, kind, words):
     with fails(kind, words):
         w.extract(make(), "report.docx")
@@ -2398,6 +2412,7 @@ def read_real(serve, path):
     [f"pandoc.{suffix}" for suffix in ("docx", "odt", "epub", "pptx")]
     + [f"libre/pandoc.{suffix}" for suffix in ("docx", "odt", "pptx", "odp")],
 )
+@pytest.mark.slow
 def test_documents_and_slides_that_real_programs_wrote(serve, real_files, name):
     text = read_real(serve, real_files / name)
     assert re.search(r"(?m)^#+ (Slide 2: )?Fees$", text) and "[tariff](https://a.example/tariff)" in text
@@ -2409,6 +2424,7 @@ def test_documents_and_slides_that_real_programs_wrote(serve, real_files, name):
 
 
 @pytest.mark.parametrize("name", ["openpyxl.xlsx", "libre/openpyxl.xlsx", "libre/openpyxl.ods"])
+@pytest.mark.slow
 def test_workbooks_that_real_programs_wrote(serve, real_files, name):
     text = read_real(serve, real_files / name)
     assert (
@@ -2418,6 +2434,7 @@ def test_workbooks_that_real_programs_wrote(serve, real_files, name):
     assert re.search(r"\| Total \|  \|  \| (=D2\*2|\$?2,?469(\.00)?) \|", text)
 
 
+@pytest.mark.slow
 def test_a_real_pdf_keeps_the_columns_of_its_table(serve, real_files):
     lines = read_real(serve, real_files / "libre/pandoc.pdf").split("\n")
     header, north = (next(line for line in lines if word in line) for word in ("Berth", "North"))
@@ -2531,6 +2548,7 @@ def test_a_small_reply_still_finishes_the_best_paragraph():
     assert answer in w.passages(page, "isabs", 600)[0].text
 
 
+@pytest.mark.slow
 def test_definitions_in_the_python_manual_are_found():
     require(PYTHON_DOCS.is_dir(), "python3.11-doc")
     hits = []
@@ -3278,6 +3296,17 @@ def test_a_crawl_stays_in_its_folder_obeys_robots_and_reads_sitemaps(serve, tmp_
     with fails("unreadable", "--max-pages"):
         index(client(index=tmp_path / "j.db", max_pages=1), site.url + "/docs/")
     assert client(index=tmp_path / "j.db").search("newer")
+
+
+def test_comments_at_the_start_of_a_page_are_not_taken_for_a_sitemap(serve, tmp_path):
+    site = serve({"/": "<!-- a -->\n" * 60 + "<html><p>A ferry."})
+    assert "stored 1 pages" in index(client(index=tmp_path / "i.db"), site.url)
+
+
+def test_a_table_with_text_after_it_is_searched_without_backtracking():
+    table = "".join(f"<tr><td>{n}<td>a<td>b<td>c" for n in range(200))
+    page = w.extract(f"<table><tr><th>n<th>x<th>y<th>z{table}</table><p>The ferry.", full_page=True)
+    assert "The ferry." in w.passages(page, "ferry")[0].text
 
 
 def test_a_site_that_is_down_in_part_or_whole_loses_nothing(serve, tmp_path):
@@ -4119,7 +4148,7 @@ def test_an_interrupted_crawl_goes_on_where_it_stopped(serve, start, tmp_path):
     process.kill(), process.wait(), site.seen.clear()
     site.routes["/5"] = "<a href=6>page 5</a>"
     assert "stored 9 pages" in command(*line).out
-    assert [request.path for request in site.seen] == ["/robots.txt", "/5", "/6", "/7", "/8", "/9"]
+    assert [request.path for request in site.seen if request.path[1:].isdigit()] == ["/0", "/5", "/6", "/7", "/8", "/9"]
 
 
 def test_several_files_are_searched_as_one_and_python_can_add_its_own_pages(indexed, tmp_path):
@@ -4156,15 +4185,32 @@ def test_damage_anywhere_in_an_index_is_named_or_harmless(indexed):
             assert "damaged" in str(error) or error.kind == "refused"
 
 
-@pytest.mark.parametrize("commit", ["72fb076", "6f7fb31"])
-def test_a_file_of_format_1_is_served_untouched_and_upgraded_whole(folder, serve, tmp_path, commit):
+def released(commit, folder):
     shown = subprocess.run(
         [program("git"), "show", f"{commit}:web_search_mcp.py"], cwd=PRODUCT.parent, capture_output=True
     )
-    (tmp_path / "old.py").write_bytes(require(shown.stdout, "the project's history"))
+    (folder / "old.py").write_bytes(require(shown.stdout, "the project's history"))
+    return folder / "old.py"
+
+
+@pytest.mark.slow
+def test_pages_that_an_older_release_crawled_with_a_login_stay_until_they_are_named(serve, tmp_path):
+    site = serve({"/": "<p>start" + links_to("/wiki/a", "/wiki/b"), "/wiki/a": "<p>one common", "/wiki/b": "<p>common"})
+    line = ["index", site.url, "--index", tmp_path / "i.db", "--allow-private", "127.0.0.1"]
+    old = [sys.executable, released("16104bd", tmp_path), *line]
+    subprocess.run(old, env=os.environ | {"WEB_SEARCH_HEADERS": LOGIN}, check=True, capture_output=True)
+    for more, code in ([], 1), (["--include", "wiki/*"], 0):
+        assert command(*line, *more, WEB_SEARCH_HEADERS=LOGIN).code == code
+        assert sorted(names(client(index=tmp_path / "i.db").search("common"))) == ["a", "b"]
+
+
+@pytest.mark.parametrize("commit", ["72fb076", "6f7fb31", "f57a116", "16104bd"])  # two of each format
+@pytest.mark.slow
+def test_an_older_releases_file_is_served_untouched_and_upgraded_whole(folder, serve, tmp_path, commit):
+    old_file = released(commit, tmp_path)
     site, path = crawlable(serve), tmp_path / "old.db"
     old = partial(subprocess.check_output, encoding="utf-8")
-    line = [sys.executable, tmp_path / "old.py", "--index", path, "--allow-private", "127.0.0.1"]
+    line = [sys.executable, old_file, "--index", path, "--allow-private", "127.0.0.1"]
     old([*line, "index", folder, site.url + "/docs"])
     urls = [site.url + "/docs", site.url + "/docs/lone", *(file.as_uri() for file in folder.rglob("[vwgz]*"))]
     stored = [json.loads(old([*line, "fetch", url, "--json"]))["content"] for url in urls]
@@ -4172,7 +4218,7 @@ def test_a_file_of_format_1_is_served_untouched_and_upgraded_whole(folder, serve
     before = path.read_bytes()
     for is_upgraded in (False, True):
         using = client(index=path)
-        assert [using.fetch(url).content for url in urls] == stored and (path.read_bytes() != before) == is_upgraded
+        assert [using.fetch(url).content for url in urls] == stored and (is_upgraded or path.read_bytes() == before)
         assert [names(using.search(query))[0] for query in ("vpn", "orphan", "日志")] == ["vpn.html", "lone", "zh.html"]
         assert using.fetch((folder / "vpn.html").as_uri(), "text", full_page=True).content.startswith("Menu")
         assert command("index", "--index", path, "--allow-private", "127.0.0.1").code == 1
@@ -4563,6 +4609,7 @@ def test_sigterm_finishes_the_calls_in_flight_and_exits_0(mcp, serve):
         assert (page_text(text_of(pending.result())), mcp.process.wait(PATIENCE)) == ("late", 0)
 
 
+@pytest.mark.slow
 def test_an_unread_stderr_blocks_nothing(start):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     process = start([sys.executable, PRODUCT, "--stdio", "--verbose"], **pipes)
@@ -4720,6 +4767,7 @@ def python_docs(serve):
     return serve({"*": file})
 
 
+@pytest.mark.slow
 def test_the_lone_file_serves_the_official_client_through_a_real_searx(
     official, lone_file, python_docs, serve, start, tmp_path
 ):
@@ -4748,6 +4796,7 @@ def test_the_lone_file_serves_the_official_client_through_a_real_searx(
     assert list(lone_file.parent.iterdir()) == [lone_file]
 
 
+@pytest.mark.slow
 def test_a_manual_is_indexed_and_then_searched_and_read_with_the_site_stopped(official, lone_file, python_docs):
     database, page = lone_file.with_name("docs.db"), python_docs.url + "/library/os.path.html"
     done = command("index", python_docs.url, "--index", database, "--allow-private", "127.0.0.1")
@@ -4788,6 +4837,7 @@ EXCUSED = """server:
 @pytest.mark.parametrize(
     ("version", "scenario"), [(v, name) for v, names in SCENARIOS.items() for name in names.split()]
 )
+@pytest.mark.slow
 def test_the_official_conformance_suite(start, tmp_path, version, scenario):
     (tmp_path / "excused.yml").write_text(EXCUSED)
     options = f"--spec-version {version} --scenario {scenario} --expected-failures excused.yml".split()
@@ -4811,6 +4861,7 @@ def readme_engine(name, port):
     return [part for flag in re.findall(r"(--search-\w+) '([^']*)'", line) for part in flag]
 
 
+@pytest.mark.slow
 def test_the_readme_recipe_for_kiwix(start, tmp_path):
     port, pages = free_port(), tmp_path / "site"
     pages.mkdir()
@@ -4909,6 +4960,7 @@ def dokuwiki(start, tmp_path):
 
 @pytest.mark.parametrize("logged_in", [True, False])
 @pytest.mark.parametrize("wiki", ["dokuwiki", "mediawiki"])
+@pytest.mark.slow
 def test_a_real_wiki_is_only_read_and_each_current_page_is_stored_once(request, start, tmp_path, wiki, logged_in):
     (url, log_in, state), session = request.getfixturevalue(wiki), requests.Session()
     if logged_in:
@@ -4926,6 +4978,7 @@ def test_a_real_wiki_is_only_read_and_each_current_page_is_stored_once(request, 
     assert "Connect the tunnel first." in text_of(server.ask(call("web_fetch", **following)))
 
 
+@pytest.mark.slow
 def test_the_readme_recipe_for_mediawiki(mediawiki):
     (hit,) = json.loads(
         command("search", "tunnel", "--json", *readme_engine("MediaWiki", urlsplit(mediawiki[0]).port)).out
@@ -4934,6 +4987,7 @@ def test_the_readme_recipe_for_mediawiki(mediawiki):
     assert "Connect the tunnel first." in client().fetch(hit["url"]).content
 
 
+@pytest.mark.slow
 def test_two_thousand_mixed_documents_answer_from_a_read_only_place(real_files, start, tmp_path):
     manual = require(sorted(Path("/usr/share/doc/postgresql-doc-15/html").glob("*.html")), "postgresql-doc-15")
     sources = [*manual[:300], *sorted(PYTHON_DOCS.glob("_sources/c-api/*.txt")), *real_files.glob("libre/*")]
@@ -4957,6 +5011,7 @@ def node_modules():
     return Path(program("conformance")).parent.parent
 
 
+@pytest.mark.slow
 def test_exas_own_server_takes_our_requests_and_we_read_its_replies(node_modules, serve, start, tmp_path):
     row = {
         "id": "1",
@@ -5016,6 +5071,7 @@ asyncio.run(main())
 
 
 @pytest.mark.parametrize("peer", ["TypeScript SDK", "Inspector", "openai-agents"])
+@pytest.mark.slow
 def test_other_real_clients_list_and_call_our_tools(node_modules, serve, start, tmp_path, peer):
     url, page = Http(start).url, serve({"/": "<p>marker-71"}).url
     inspection = ["--cli", url, "--protocol-era", "modern", "--method", "tools/call", "--tool-name", "web_fetch"]
@@ -5037,6 +5093,7 @@ def test_other_real_clients_list_and_call_our_tools(node_modules, serve, start, 
 
 
 @pytest.mark.parametrize("mode", ["legacy", "2026-07-28"])
+@pytest.mark.slow
 def test_two_copies_behind_the_readmes_nginx_survive_losing_one(official, serve, start, tmp_path, mode):
     copies, port = [Http(start), Http(start)], free_port()
     recipe = readme_block("nginx", "upstream").replace("listen 127.0.0.1:8080", f"listen 127.0.0.1:{port}")
@@ -5066,16 +5123,35 @@ def test_the_readmes_python_example_runs(folder):
     assert b"has expired" in shown and b"# Saved page" in shown
 
 
-def test_the_readmes_units_are_valid_and_their_commands_work(folder, start, tmp_path):
+@pytest.mark.slow
+def test_the_readmes_units_are_valid_and_their_commands_work(folder, serve, start, tmp_path):
     script = filled(tmp_path, {"run": f'#!/bin/sh\nexec "{sys.executable}" "{PRODUCT}" "$@"'}) / "run"
     script.chmod(0o755)
     units = readme_block("ini", "[Service]").replace("/opt/search/.venv/bin/web-search-mcp", str(script))
     units = dict(re.findall(r"# (\S+)\n([^#]+)", units.replace("/var/lib/search", str(tmp_path))))
+    units["web-search-update.service"] = units["web-search-update.service"].replace("wiki.corp", "127.0.0.1")
     filled(tmp_path, units)
     assert subprocess.run([program("systemd-analyze"), "verify", *units], cwd=tmp_path).returncode == 0
     serving, updating = (line.split() for line in re.findall("ExecStart=(.*)", "".join(units.values())))
     server = Http(start, *serving[1:])
-    w.Index(tmp_path / "docs.db").add(folder), filled(folder, {"new.md": "A zeppelin."})
-    assert subprocess.run(updating).returncode == 0 and "A zeppelin" in text_of(
-        server.ask(call("web_search", query="zeppelin"))
-    )
+    intranet = serve({"/": "<p>An old notice."})
+    w.Index(tmp_path / "docs.db", w.Config(allow_private="127.0.0.1")).add(folder, intranet.url)
+    filled(folder, {"new.md": "A zeppelin."})
+    intranet.routes["/"] = "<p>The zeppelin is late."
+    assert subprocess.run(updating, capture_output=True).returncode == 0
+    found = text_of(server.ask(call("web_search", query="zeppelin")))
+    assert "A zeppelin" in found and "is late" in found
+
+
+@pytest.mark.slow
+def test_a_real_manual_ranks_the_page_of_a_command_first_for_its_summary(tmp_path):
+    manual = Path("/usr/share/doc/git-doc")
+    pages = require(sorted(manual.glob("git-*.html")), "git-doc")[::3]
+    w.Index(tmp_path / "git.db").add(manual)  # with its sources, its lists of commands and its release notes
+    using = client(index=tmp_path / "git.db")
+    ranks = []
+    for page in pages:
+        summary = re.search(r"NAME\n\n\S+ - (.*)", w.extract(page.read_bytes(), format="text").content)[1]
+        found = names(using.search(summary, 10))
+        ranks.append(1 / (found.index(page.name) + 1) if page.name in found else 0)
+    assert sum(ranks) / len(ranks) > 0.85

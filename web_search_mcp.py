@@ -353,6 +353,10 @@ def damaged_by(*errors: type[Exception]) -> Iterator[None]:
         raise WebSearchError("unreadable", f"It is damaged, and cannot be read ({cause}). Get another copy.") from None
 
 
+def too_large(limit: int = MAX_DOWNLOAD) -> WebSearchError:
+    return WebSearchError("too_large", f"The content is over the limit of {limit // MB} MB. Use a smaller one.")
+
+
 def locked() -> WebSearchError:
     remedy = "It is protected by a password or by DRM. Save a copy without protection."
     return WebSearchError("unreadable", remedy, is_withdrawn=True)
@@ -1558,10 +1562,6 @@ class Connection:
         return WebSearchError("network", f"The reply from {host} was broken or cut short ({detail}). Try again.")
 
 
-def too_large(limit: int = MAX_DOWNLOAD) -> WebSearchError:
-    return WebSearchError("too_large", f"The content is over the limit of {limit // MB} MB. Use a smaller one.")
-
-
 def capped(chunks: Iterable[bytes], limit: int) -> Iterator[bytes]:
     size = 0
     for chunk in chunks:
@@ -2142,7 +2142,7 @@ def gather_line(node: Node, pieces: Texts) -> None:
 def code_text(node: Node) -> str:
     pieces: Texts = []
     gather_code(node, pieces)
-    return visible("".join(pieces)).replace("\xa0", " ").lstrip("\n").rstrip()
+    return visible("".join(pieces).replace(BREAK, "\n")).replace("\xa0", " ").lstrip("\n").rstrip()
 
 
 # ======================================================================================================================
@@ -2747,6 +2747,7 @@ class TreeBuilder(HTMLParser):
                 node.traits += ("aside", "apart")
             return True
         is_panel = self.count <= self.panel_due or FOLDS.search(self.open[-1].get("class"))
+        self.panel_due = 0
         return bool(is_panel and node.is_block and not opens) or node.get("id") in self.controlled
 
     def finish(self, url: str) -> Document:
