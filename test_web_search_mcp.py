@@ -398,9 +398,9 @@ def test_the_sections_that_the_approval_note_calls_closed_open_nothing():
     closed = {1, 2, 4, 5, *range(7, 15), 17}
     starts = [SOURCE.count("\n", 0, found.start()) for found in re.finditer(r"(?m)^# \d+\. ", SOURCE)]
     sections = [(sum(start < top.lineno for start in starts), top) for top in TREE.body]
-    is_open = {number for number, _ in sections} - closed - {0, 3}  # the settings only ask whether a path exists
-    doors = {top.name for number, top in sections if number in is_open and hasattr(top, "name")}
-    doors |= {"open", "Path", "Popen"}
+    # Sections 3 and 16 open nothing themselves, but ask whether a path exists, and have PDFs read.
+    doors = {top.name for number, top in sections if number not in closed | {3, 16} and hasattr(top, "name")}
+    doors |= {"open", "Path", "Popen", "read_pdf", "READERS", "Converter"}
     calls = {"socket", "getaddrinfo", "connect", "listdir", "scandir", "stat", "system", "extract", "extractall"}
     for number, top in sections:
         nodes = list(ast.walk(top)) if number in closed else []
@@ -3754,6 +3754,28 @@ def test_a_fetch_never_acts_and_needs_no_login_for_a_public_command(serve):
     assert targets(site) == {"/hop"} and client().fetch(site.url + "/?action=raw&token=1").content == "ok"
 
 
+@pytest.mark.parametrize("target", ["/t/delete-account/4821", "/search?q=restore+backup&category_id=5"])
+def test_a_title_or_a_query_with_a_destroying_verb_is_fetched(serve, target):
+    assert client().fetch(serve({"*": "<p>A topic."}).url + target).content == "A topic."
+
+
+def test_a_bot_challenge_removes_no_page_and_an_unchanged_page_is_not_called_changed(serve, tmp_path):
+    site = serve({"/": "<p>start" + links_to("/a", "/b"), "/a": "<p>one common", "/b": "<p>two common"})
+    using = client(index=tmp_path / "i.db")
+    index(using, site.url)
+    site.routes["/a"] = reply("", 403, cf_mitigated="challenge")
+    assert "0 are new or changed, 0 were removed" in index(using, site.url)
+    assert sorted(names(using.search("common"))) == ["a", "b"]
+
+
+def test_a_link_does_not_bring_an_excluded_file_into_the_index(tmp_path):
+    folder = filled(tmp_path / "share", {"private/pay.md": "The salaries.", "open.md": "The canteen."})
+    with contextlib.suppress(OSError):  # Windows may not allow links
+        (folder / "link.md").symlink_to(folder / "private/pay.md")
+    w.Index(tmp_path / "i.db").add(folder, exclude="private")
+    assert not client(index=tmp_path / "i.db").search("salaries")
+
+
 SECRET = "2cdbb3d1d04806cd0f61"
 WITH_KEYS = f"""<meta content='{SECRET}' name=csrf-token><link href='/feed?x=1&amp;key={SECRET}'>
 <script>tokens.set({{"csrfToken":"{SECRET}+\\\\"}}); config = {{ csrfToken: '{SECRET}' }}</script>
@@ -5151,7 +5173,7 @@ def test_a_real_manual_ranks_the_page_of_a_command_first_for_its_summary(tmp_pat
     using = client(index=tmp_path / "git.db")
     ranks = []
     for page in pages:
-        summary = re.search(r"NAME\n\n\S+ - (.*)", w.extract(page.read_bytes(), format="text").content)[1]
-        found = names(using.search(summary, 10))
-        ranks.append(1 / (found.index(page.name) + 1) if page.name in found else 0)
-    assert sum(ranks) / len(ranks) > 0.85
+        if summary := re.search(r"NAME\n\n\S+ - (.*)", w.extract(page.read_bytes(), format="text").content):
+            found = names(using.search(summary[1], 10))
+            ranks.append(1 / (found.index(page.name) + 1) if page.name in found else 0)
+    assert len(ranks) > 40 and sum(ranks) / len(ranks) > 0.85

@@ -10,8 +10,8 @@
 
 A note for whoever must approve this file
 -----------------------------------------
-Where to look. Sections 1, 2, 4, 5, 7 to 14 and 17 open no socket and no file, start no process, and use nothing from
-  a section that does. They work on what they are handed. A test holds them to that.
+Where to look. Sections 1, 2, 4, 5, 7 to 14 and 17 open no socket and no file, start no process, and call nothing that
+  does. They work on what they are handed. A test holds them to that.
 Ways out. All are in section 6: `resolve` looks names up, and Connection.open_socket opens every outgoing socket.
 The rest of the file reaches them through two methods alone, which you can search for:
   * Network.get_page, called by Downloader.send, for URLs that a caller or a page chose. Only ever GET, and the
@@ -22,21 +22,27 @@ Hosts it may contact.
       mcp.exa.ai, search.parallel.ai     with either one's key, or when nothing at all is configured
       api.deepseek.com, api.search.brave.com, api.tavily.com     each with its own key
       SEARXNG_URL, --search-url          your own; with one of these or --index, none of the above
-    --providers overrides that choice. The tool deepseek_fetch tells DeepSeek the public URL that it is to read.
+    --providers overrides that choice. The tool deepseek_fetch tells DeepSeek the URL that it is to read, unless the
+    host's name or your settings show that it is private.
   * Pages that a caller asks for, search hits (detail=full), sites given to `index`, their robots.txt and
     sitemap.xml, and the sitemaps that those name. Private and special addresses are refused (section 4) unless
-    --allow-private names them. With a login, a crawl asks only for what you or a sitemap name (sections 5 and 20).
+    --allow-private names them. Behind a proxy, a name that our resolver does not know is left to the proxy. With a
+    login, a crawl asks only for what you or a sitemap name, and for where the start page, robots.txt and the sitemaps
+    redirect (sections 5 and 20).
   * Your proxy and your DNS resolver, which on macOS the system's proxy rules may ask too. There is no telemetry
     and no update check.
+Where credentials go. A key goes to its provider, and a header in WEB_SEARCH_HEADERS to its host. The client
+  certificate is shown to those hosts, to your endpoints and proxy, to indexed sites and to --client-cert-hosts.
 What it listens on: nothing with --stdio, else 127.0.0.1:9877. Beyond loopback it needs WEB_SEARCH_TOKEN.
-What it reads: the variables in Config (section 3); the system's proxy settings and trust store; the files named
-  by --ca-bundle, --client-cert, --client-key and --index; the folders given to `index`. No tool call can name a
-  file to read. It reads no .netrc, and keeps cookies only within one chain of redirects.
+What it reads: the variables in Config (section 3); the system's proxy settings and trust store, or certifi's; the
+  files named by REQUESTS_CA_BUNDLE, --ca-bundle, --client-cert, --client-key and --index; the folders given to `index`.
+  No tool call can name a file to read. It reads no .netrc, and keeps cookies only within one chain of redirects.
 What it writes: stdout, and one audit line per call on stderr. Only `index` and the class Index write to disk: the
-  index file, built beside it as FILE.partial and then renamed, FILE.partial-lock, and SQLite's temporary files.
+  index file, whose owner and mode they set; FILE.partial, which becomes the index, or stays after an interruption;
+  FILE.partial-lock; and SQLite's temporary files. If you set SSLKEYLOGFILE, Python itself writes TLS keys there.
 What it runs: no eval, no shell, no page scripts, no macros, and one kind of process. To read a PDF, start_pdf_child
-  (section 15) runs this same file with this same Python, with none of our settings in its environment. There
-  PDFium, which is native code, parses the file. That contains a crash or a hang. It is no sandbox: the user is the
+  (section 15) runs this same file with this same Python, with only the variables that Python needs to start. There
+  PDFium, which is native code, parses the file, so a crash or a hang costs one call. It is no sandbox: the user is the
   same. Without pypdfium2 installed, no process is ever started.
 Imported only when needed: argparse, base64, charset_normalizer, email, fcntl, hashlib, hmac, html2text, http,
   importlib, ipaddress, pathlib, requests, signal, socket, socketserver, sqlite3, ssl, subprocess, traceback, urllib3,
@@ -803,7 +809,7 @@ class Config:
     ca_bundle: str = setting("", "certificates to trust besides the system's (PEM)")
     client_cert: str = setting("", "client certificate (PEM), with its key unless --client-key is given")
     client_key: str = setting("", "the client certificate's unencrypted key (PEM)")
-    client_cert_hosts: Names = setting((), "host that may be shown the client certificate")
+    client_cert_hosts: Names = setting((), "further host that may be shown the client certificate")
 
     def __init__(self, readers: Mapping[str, Callable[[bytes], str]] | None = None, **given: Any):
         """`readers` maps a suffix or a media type to a function that turns such a file into Markdown or HTML."""
@@ -1331,6 +1337,7 @@ SIGN_OUT = (
 SIGN_OUT_NAME = pattern(rf"(?i)(?:\w+:)?(?:[a-z\d]+[._-]|user|do)?(?:{SIGN_OUT})(?:[_-]?all)?|sign[_-]?off")
 FILE_ENDING = pattern(r"(?is)(?:\.(?:php|action|aspx?|jsp|do|cgi|html?))?(?:;.*)?$")
 URL_WORD = pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+WORD_JOINT = pattern(r"[-+]|%20")
 RECORD_ID = pattern(r"(?=.*\d)[\da-f-]+")  # a number or a hash
 
 
@@ -1728,7 +1735,8 @@ class Network:
 
     def objection(self, url: str) -> str:
         """Why a URL must not be requested, or ''. Without a login, a command or a token only shows a public page."""
-        if gives_order(url, DESTROYING_VERBS) or (self.has_login(url) and is_action(url)):
+        without_titles = WORD_JOINT.sub("", url)  # the topic /delete-account/48 is no command
+        if gives_order(without_titles, DESTROYING_VERBS) or (self.has_login(url) and is_action(url)):
             return "the URL has a command, a token or a sign-out, and this tool only reads. Use the page's plain URL."
         return ""
 
@@ -1802,7 +1810,8 @@ def redirect_target(response: Response) -> str:
     message = f"HTTP {response.status} from {endpoint_of(response.url)[0]}. "
     message += CHALLENGED if is_challenge(response) else advice
     kind = "rate_limit" if response.status == 429 else "http"
-    raise WebSearchError(kind, message, response.status, retry_after(response.headers), response.status in WITHDRAWN)
+    is_withdrawn = response.status in WITHDRAWN and not is_challenge(response)
+    raise WebSearchError(kind, message, response.status, retry_after(response.headers), is_withdrawn)
 
 
 class Downloader:
@@ -3483,9 +3492,7 @@ def by_score(survey: Survey) -> Kept:
     weights = {name: poor + (rich - poor) * survey.richness for name, (poor, rich) in weight_table().items()}
     scores = [0.0] * len(survey.blocks)
     for features, numbers in findings(survey):
-        score = 0.0
-        for name, value in features.items():
-            score += weights[name] * value
+        score = sum([weights[name] * value for name, value in features.items()])
         for number in numbers:
             scores[number] += score
     kept = [False] * len(scores)
@@ -3751,7 +3758,7 @@ SHIELDS = {"\\": "\3", "&": "\4", "<": "\5", " ": "\6"}
 SLOT = "\7"  # a link, an image or code, whose HTML is filled in once the text around it has been escaped
 EMPHASIS = by_word({"\16": "b strong", "\17": "i em"})  # each stands at both ends of its text
 EMPHASIZED = pattern(r"(?s)([\016\017])(.*?)\1")
-MAY_BE_EMPHASIZED = pattern(r"(?<![^\s(])[\016\017][^*\n\016\017]+[\016\017](?![^\s.,;:!?)])")
+MAY_BE_EMPHASIZED = pattern(r"(?<!\S)[\016\017][^*\n\016\017]+[\016\017](?![^\s.,;:!?)])")
 # What could be taken for a mark: an escape, a star, a backtick, _ at a word's edge, a tag, an entity, a target.
 MARK_LIKE = pattern(
     r"(?=[\\*`_<&(])(?=\\(?![^\W_]| \w)|(?<! )\*|\*(?! )|`|(?<![^\W_])_|_(?![^\W_])|<[^\s=]|<$|&#?\w+;|(?<=\])\()"
@@ -3890,7 +3897,8 @@ class MarkdownWriter(TextWriter):
             elif pieces[-1].endswith("`") and slot.startswith("`"):
                 pieces.append(" ")
             pieces.append(slot + following)
-        return "".join(pieces).replace(SHIELDS[" "] + "<i>", " <i>")  # html2text wants to see a space there
+        # html2text adds a space before emphasis, unless it sees one there.
+        return "".join(pieces).replace("\6<b>", " <b>").replace("\6<i>", " <i>")
 
     def spell(self, slots: Texts, is_label: bool, node: Node) -> str | None:
         """What stands for an element in the text, if not just its content. Links and emphasis do not nest."""
@@ -4302,8 +4310,7 @@ class XmlReader:
             return []
         if xml.tag in self.SIGNS:
             return [self.SIGNS[xml.tag]]
-        items = getattr(self, "on_" + xml.tag.replace("-", "_"), self.inside)(xml)
-        return items
+        return getattr(self, "on_" + xml.tag.replace("-", "_"), self.inside)(xml)
 
     def inside(self, xml: Element) -> Items:
         items: Items = [visible(xml.text)] if self.HAS_BARE_TEXT and xml.text else []
@@ -5932,7 +5939,7 @@ GRAM = 4  # letters
 SHORTEST_EXCERPT = 120
 BONUS = 0.35  # the weight of each run of letters, of a whole word or phrase, and of a match in a heading
 MAX_TERMS = 60
-MAX_PHRASE = 8  # words
+MAX_PHRASE = 8  # words in a term, and phrases in a query
 MAX_WORDINGS = 3  # besides the query
 RELEVANT = 0.35  # of the best passage's score; the rest is left out
 RELEVANT_IN_HIT = 0.2  # a search's hit has one chance to show the answer
@@ -6612,7 +6619,7 @@ def hits_at(data: Any, path: str, snippet: str, day: str, title: str = "title", 
     if not rows and (dig(data, "error") or dig(data, "errors")):
         raise failure(0, message_in(data) or text_at(data, "errors"))
     if not isinstance(rows, list):
-        raise broken(f"JSON with no list of results at {path!r}")
+        raise broken(f"JSON with no list of results at {path!r} (for your own engine, see --search-paths)")
     rows = rows[:-1] if rows[-1:] == [{}] else rows  # as YaCy ends its lists
     return Results(hit_of(text_at(row, paths) for paths in (title, url, snippet, day)) for row in rows)
 
@@ -7050,7 +7057,7 @@ class Searxng(Provider):
         """Direct answers and infoboxes come first. One with no address is a note."""
         rows = [row for key in ("answers", "infoboxes") for row in as_list(data.get(key))[:3]]
         for row in reversed(rows):
-            text = row if isinstance(row, str) else text_at(row, "answer|content")
+            text = text_at(row, "answer|content|")  # older releases give an answer as bare text
             title = text_at(row, "infobox") or "Answer"
             if ABSOLUTE_URL.match(url := text_at(row, "url|id|urls.0.url")):
                 hits.insert(0, SearchResult(title, url, text))
@@ -7162,8 +7169,8 @@ class OwnFunction(Provider):
 
 APPLICATION_ID = 0x57534D49  # "WSMI": marks the file as ours
 INDEX_FORMAT = 2
-# What FTS5's verdict counts for, beside density's 1: on a page's opening with its title and its file's name, on
-# its whole text, on its headings, on the names of its anchors, and on the names that its headings and lists define.
+# The weight of each field's FTS5 score, where Match.density has 1. The fields are a page's opening with its title and
+# its file's name, its whole text, its headings, its anchors' names, and the names that its headings and lists define.
 FIELDS = {"opening": 0.08, "body": 0.25, "labels": 0.06, "anchors": 0.6, "names": 0.15}
 NAME_FIELDS = ("anchors", "names")
 TOKENIZER = "porter ascii tokenchars '-_+*/<>=!?&|^%~:@#.$'"  # a word line's literals stay whole
@@ -7171,7 +7178,8 @@ TOKENIZER = "porter ascii tokenchars '-_+*/<>=!?&|^%~:@#.$'"  # a word line's li
 # file's size and time, or a site's validators. `layout` has headings, anchors, passage ends and a checksum; `html` is
 # compressed UTF-8, from which other views are made. `words` has what went into the FTS5 tables, which is needed to take
 # it out again; its `body` has a word line for each passage, then one for the name and the dropped text. `aliases` leads
-# from the page_identity of each URL that gave a page to that page's own URL. `unreadable` and `progress` stay empty.
+# from the page_identity of each URL that gave a page to that page's own URL. The table `unreadable` and the column
+# `progress` are unused, and stay so that the format is unchanged.
 SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {INDEX_FORMAT};
@@ -8044,7 +8052,7 @@ def while_busy(attempt: Callable[[], T]) -> T:
 
 
 def take_lock(name: str) -> ExitStack:
-    """Lock a file that is never replaced. The system lets go of it however the process ends."""
+    """Lock a side file, since the index itself gets replaced. The system lets go of it however the process ends."""
     with ExitStack() as held:
         if sys.platform == "win32":
             held.callback(os.close, os.open(name, os.O_CREAT | os.O_EXCL | os.O_TEMPORARY))
@@ -8132,13 +8140,13 @@ class Update:
         return url in self.reasons
 
     def entry(self, response: Response, path: str, stamp: str, job: Deadline) -> tuple[Entry, Document]:
-        config = self.config
+        mask = self.config.mask
         page, document = self.converter.convert(response, FetchOptions(reads_menus=True), job)
         if len(page.content) > MAX_TEXT:
             raise WebSearchError("too_large", f"Its text is over the limit of {MAX_TEXT:,} characters. Split it.")
-        dropped = config.mask("\n\n".join([*document.dropped, plain_text(document.menus)]).strip())
+        dropped = mask("\n\n".join([*document.dropped, plain_text(document.menus)]).strip())
         page = page._replace(title=page.title or one_line(file_name(page.url)))
-        return Entry(page, config.mask(document.html), dropped, (), stamp, config.mask(path)), document
+        return Entry(page, mask(document.html), dropped, (), stamp, mask(path)), document
 
     def store(self, entry: Entry) -> None:
         self.outcomes[entry.page.url] = KEPT
@@ -8188,16 +8196,18 @@ class Update:
         failed = Counter(self.outcomes.values())[FAILED]
         if failed > len(kept) or is_much(failed, failed + len(kept)):
             self.problems.append(f"{failed:,} pages could not be read, for the reasons below.")
-            gone = {url for url in gone if url not in self.reasons or accept_removals}  # refusals may pass with it
+            # During an outage, a 403 or a 404 may be temporary too.
+            gone = {url for url in gone if url not in self.reasons or accept_removals}
         is_accepted = bool(kept or gone)
         lines = [f"{self.name}: stored {len(kept):,} pages, skipped {len(self.reasons):,}."]
         if not accept_removals and (losses := self.losses(gone, fresh)):
             lines = [losses, "  If that is right, run again with --accept-removals."]
             is_accepted = False
         elif self.owned or gone:
+            changed = len(fresh.items() - self.digests.items())
             older = len(self.owned - gone - set(kept))
             lines.append(
-                f"  {len(fresh):,} are new or changed, {len(gone):,} were removed, {older:,} older copies were kept."
+                f"  {changed:,} are new or changed, {len(gone):,} were removed, {older:,} older copies were kept."
             )
         if is_accepted:
             self.accept(gone | (fresh.keys() & kept), kept)
@@ -8280,7 +8290,6 @@ def path_of(url: str) -> str:
 class FolderUpdate(Update):
     def read(self) -> None:
         root = path_of(self.name)
-        self.inside = os.path.join(os.path.realpath(root), "")
         self.guards: set[str] = set()  # the folders whose modes the index has taken on
         waiting = [(root, (self.options.address or self.name).rstrip("/"))]
         while waiting:
@@ -8311,15 +8320,12 @@ class FolderUpdate(Update):
         return []
 
     def leaves_out(self, path: str, url: str, below: str, is_folder: bool) -> bool:
-        names = [os.path.basename(path)]
-        if os.path.islink(path):
-            target = os.path.realpath(path)
-            if is_folder or not target.startswith(self.inside):
-                self.skip(url, "It links to a folder, or to a place outside. Name that as a source too.")
-            names += target.removeprefix(self.inside).split(os.sep)
-        if reason := unfit_name(names):
+        name = os.path.basename(path)
+        if os.path.islink(path):  # its target may be excluded, or closed to those who can read the link
+            self.skip(url, "It is a link. If its target is outside this folder, name that as a source too.")
+        elif reason := unfit_name([name]):
             self.skip(url, reason)
-        elif not is_folder and NOT_PAGES.fullmatch(names[0]) and suffix_of(url) not in self.config.readers:
+        elif not is_folder and NOT_PAGES.fullmatch(name) and suffix_of(url) not in self.config.readers:
             self.skip(url, NOT_A_PAGE)
         return self.skip_by_glob(url, below, path, is_page=not is_folder)
 
@@ -8391,6 +8397,7 @@ ACTION_ATTRIBUTES = {
 SIGN_OUT_WORDS = pattern(rf"(?i)\W*(?:{SIGN_OUT})\W*(?:\(.*)?")  # perhaps with a user's name
 ID_IN_URL = pattern(r"[=/]\d+(?:$|[&/])")
 NOT_NAMED = "With a login, only the start page, the sitemap's pages and what --include names are requested."
+LED_AWAY = "It redirects to a page that --include does not name. If that is a login form, the login has expired."
 
 
 def is_marked_as_action(link: Node, url: str) -> bool:
@@ -8634,7 +8641,7 @@ class Crawl(Update):
         canonical = next((crawl_address(join_url(document.base(page.url), href)) for href in named), "")
         marks = robots_marks(document, headers.get("x-robots-tag", ""))
         if canonical and page_identity(canonical) == page_identity(page.url):
-            marks = frozenset()  # a wiki marks a page that was just edited, to deter spam, yet vouches for it
+            marks = frozenset()  # wikis set noindex on such a page for a while after an edit
         links, actions = links_in(document, page)
         links = [link for link in map(crawl_address, dict.fromkeys([canonical, *links])) if link and mask(link) == link]
         return Visit(entry._replace(links=links), response.detoured, canonical, marks, actions)
@@ -8645,8 +8652,7 @@ class Crawl(Update):
         self.requests += 1
         links: Sequence[str] = ()
         if isinstance(visit, WebSearchError):
-            visit.is_withdrawn &= NOT_NAMED not in visit.message  # it has moved to where we may not look
-            self.fail(url, visit)
+            self.fail(url, WebSearchError("refused", LED_AWAY) if NOT_NAMED in visit.message else visit)
         elif visit.is_sitemap:
             self.outcomes[url] = LEFT_OUT
         elif visit.entry is None:
@@ -8665,7 +8671,7 @@ class Crawl(Update):
         has_moved = page_identity(url) != page_identity(page.url)
         is_elsewhere = not self.folder and self.owned and not page.url.startswith(urljoin(min(self.owned), "/"))
         if visit.detoured and has_moved and (url in self.digests or is_elsewhere):
-            self.skip(url, "It redirects elsewhere for the time being, so its older copy was kept.", FAILED)
+            self.skip(url, "It redirects elsewhere for now, perhaps to a login, so its older copy was kept.", FAILED)
             return ()
         if not self.folder:
             self.blanket_marks = visit.marks
@@ -8675,7 +8681,9 @@ class Crawl(Update):
         if "nofollow" in marks or page.obstacle == "login":
             entry = entry._replace(links=())  # they are stored with the page, and followed again while it is unchanged
         if page.obstacle:
-            self.skip(url, OBSTACLES[page.obstacle], FAILED)
+            # Most sites link to their own login form. That is a failure only where we should have got past it.
+            is_expected = url == self.name or url in self.digests or self.network.has_login(url)
+            self.skip(url, OBSTACLES[page.obstacle], FAILED if is_expected or page.obstacle != "login" else NOT_READ)
         elif "noindex" in marks:
             self.skip(url, "It is marked noindex.", GONE)
             return self.links_of_view(url, entry.links)
@@ -8718,7 +8726,7 @@ class Crawl(Update):
         return False
 
     def links_of_view(self, url: str, links: Sequence[str]) -> Sequence[str]:
-        """A page that is not stored is of use if it leads to new ones, as a list does. Else only its sequels count."""
+        """A page that is not stored is of use if it leads to new ones. Else only links of its shape are followed."""
         shape = shape_of(url)
         path = url.partition("?")[0]
         new = [link for link in links if link not in self.outcomes and not self.objection(link)]
@@ -9196,11 +9204,12 @@ class Client:
                 progress(f"Read {len(top) - len(jobs.running)} of {len(top)} pages")
 
     def fetch_through(self, reader: DeepSeek, url: str, parent: Deadline) -> Page:
-        """Have a provider read a page. It is told no URL that is private or that the operator has ruled out."""
+        """Have a provider read a page. It is told no URL whose name or settings show that it is private."""
         url = clean_url(url)
         host, port = endpoint_of(url)
         self.network.policy.check_host(host, port)
-        if special_kind(host) or looks_local(host) or self.network.policy.private.has(host, port):
+        is_named = self.network.policy.private.has(host, port) or self.network.has_login(url)
+        if special_kind(host) or looks_local(host) or is_named:
             raise WebSearchError("refused", f"Refused: {host} is private, and DeepSeek cannot reach it. Use web_fetch.")
         deadline = Deadline(FETCH_SECONDS, parent)
 
