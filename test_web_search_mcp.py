@@ -4088,7 +4088,7 @@ def test_a_withdrawn_page_leaves_no_trace_and_an_unchanged_one_is_not_sent_again
     site, path = serve({"*": page, "/robots.txt": "", "/sitemap.xml": ""}), tmp_path / "i.db"
     index(using := client(index=path), site.url)
     site.routes |= {"/a": reply("", 401), "/b": reply("", 403), "/robots.txt": "User-agent: *\nDisallow: /c"}
-    assert "1 are new or changed, 3 were removed" in index(using)
+    assert "0 are new or changed, 3 were removed" in index(using)
     assert [letter for letter in "abcd" if f"{letter}zeppelin".encode() in path.read_bytes()] == ["d"]
 
 
