@@ -164,7 +164,7 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Progress = Callable[[str], None]
 Headers = Mapping[str, str]
-Names = tuple[str, ...]
+Names = Sequence[str]  # mostly a tuple
 WordSet = frozenset[str]
 Texts = list[str]
 Lookup = dict[str, str]
@@ -1186,7 +1186,7 @@ class Policy:
             return True
         return False
 
-    def dialable(self, host: str, port: int, addresses: Sequence[str]) -> Texts:
+    def dialable(self, host: str, port: int, addresses: Names) -> Texts:
         """Those of a host's addresses that may be dialled. One forbidden answer discredits the public ones too."""
         if any(self.blocked.has(address, port) for address in addresses):
             raise WebSearchError("refused", f"Refused: the operator has blocked the address of {host} (--block-hosts).")
@@ -1197,7 +1197,7 @@ class Policy:
             return opened
         raise self.refusal(host, f"is {special_kind(special[0])} address ({special[0]})")
 
-    def check_proxied(self, host: str, port: int, addresses: Sequence[str]) -> None:
+    def check_proxied(self, host: str, port: int, addresses: Names) -> None:
         """A proxy does the dialling, so judge by the name, and by what our own resolver knows of it, if anything."""
         self.dialable(host, port, [host] if address_of(host) is not None else addresses)
         if not addresses and looks_local(host) and not self.private.has(host, port):
@@ -1208,7 +1208,7 @@ class Policy:
         return WebSearchError("refused", f"Refused: {host} {reason}. The operator can open it: --allow-private {host}")
 
 
-def clean_url(text: str, schemes: Sequence[str] = ("http", "https")) -> str:
+def clean_url(text: str, schemes: Names = ("http", "https")) -> str:
     """A URL as people and models type it, in one spelling. Refuses whatever two parsers might read differently."""
     text = unquoted(text)
     if len(text) > MAX_URL:
@@ -2753,7 +2753,7 @@ class TreeBuilder(HTMLParser):
         opens = OPENS_BESIDE.search(f"{node.get('role')} {node.get('class')} {node.get('id')}")
         if opens and (self.full_page or opens[0].lower().endswith("note")):
             if not node.is_block:
-                node.traits += ("aside", "apart")
+                node.traits = (*node.traits, "aside", "apart")
             return True
         is_panel = self.count <= self.panel_due or FOLDS.search(self.open[-1].get("class"))
         self.panel_due = 0
@@ -4469,7 +4469,6 @@ class OpenXmlReader(XmlReader):
         "cr": BREAK,
         "OLEObject": "[object]",
         "oleObj": "[object]",
-        "altChunk": "[an embedded file, not read]",
     }
 
     def __init__(self, package: Package):
@@ -4730,6 +4729,13 @@ class WordReader(OpenXmlReader):
         with damaged_by(ValueError):
             known = SYMBOLS.get(0xF000 + int(code, 16)) if font == "Symbol" else TICK_SYMBOLS.get(font[-1:] + code)
         return [known or "[symbol]"]
+
+    def on_altChunk(self, xml: Element) -> Items:
+        """Another file, pasted in whole."""
+        part = self.links.get(attribute(xml, "id"), "")
+        if not part.endswith(("htm", "html", "txt")):
+            return paragraph(["[an embedded file, not read]"])
+        return [parse_html(decode(self.package.read(part), "html", self.notes), "", self.deadline).root]
 
     def on_footnoteReference(self, xml: Element) -> Items:
         body = self.bodies.pop((xml.tag.removesuffix("Reference"), attribute(xml, "id")), None)
@@ -6390,7 +6396,7 @@ class Found(NamedTuple):
     skip: int = 0  # how many of the best to pass over, to get those that follow; 0 if none do
 
 
-def best_passages(page: Page, queries: Sequence[str], budget: int, job: Deadline, skip: int = 0) -> Found:
+def best_passages(page: Page, queries: Names, budget: int, job: Deadline, skip: int = 0) -> Found:
     job.reserve(4 * sys.getsizeof(page.content) + 500 * len(page.headings))
     spans = split_passages(page, job)
     lines = WordLines(dict(enumerate(word_lines(page, spans, job))), job)
@@ -6415,7 +6421,7 @@ def checked_queries(query: object, also: Any = ()) -> Texts:
     return [well_formed(str(text)) for text in queries]
 
 
-def passages(page: Page, query: str, max_length: int = 4000, *, also: Sequence[str] = ()) -> list[Passage]:
+def passages(page: Page, query: str, max_length: int = 4000, *, also: Names = ()) -> list[Passage]:
     """The passages of a page that best answer a query, in page order. Empty if no word of the query is there."""
     if not isinstance(page, Page) or not isinstance(max_length, int) or max_length < 1:
         raise WebSearchError("invalid", "passages takes a Page, the query as text, and a max_length from 1 up.")
@@ -6531,7 +6537,7 @@ def make_query(text: str, limit: int, include: Any = (), exclude: Any = (), also
     return Query(words or " ".join(wanted), limit, wanted, unwanted, also=tuple(others))
 
 
-def fit_query(text: str, operators: Sequence[str], limit: int, max_words: int = MAX_QUERY) -> str:
+def fit_query(text: str, operators: Names, limit: int, max_words: int = MAX_QUERY) -> str:
     """Shorten the words, and keep the operators while they leave room. Domains are enforced again afterwards."""
     tail = ""
     for operator in operators:
@@ -7082,7 +7088,7 @@ def read_feed(response: Response, job: Deadline) -> Results:
     if root is None or root.tag not in ("rss", "feed", "RDF"):
         raise broken("neither RSS, Atom nor JSON; it may be a login page")
 
-    def field(item: Element, names: Sequence[str]) -> str:
+    def field(item: Element, names: Names) -> str:
         """RSS descriptions are HTML. In Atom a text is plain unless it says otherwise."""
         for node in chain(*map(item.findall, names)):
             text = node.get("href") or "".join(node.itertext()).strip()
@@ -7264,7 +7270,7 @@ class Entry(NamedTuple):
     page: Page
     html: str = ""
     dropped: str = ""  # its text outside the main content
-    links: Sequence[str] = ()
+    links: Names = ()
     stamp: str = ""
     path: str = ""  # below its source: its folders and its name
 
@@ -7487,7 +7493,8 @@ class Match:
         self.evidence = evidence  # what FTS5 says of each candidate, for each wording
         self.job = job
         sql = "SELECT url, title, date, size, link_share FROM pages WHERE id = ?"
-        self.url, self.title, self.date, self.size, self.link_share = db.execute(sql, [number]).fetchone()
+        self.url, self.title, self.date, self.size, links = db.execute(sql, [number]).fetchone()
+        self.weight = 1 - LINKS * links  # a table of contents only names things
         self.name = FIGURES.sub("", name_of(self.title))  # what its versions share
         self.stem = file_name(self.url).partition(".")[0]
         self.best_line = ""  # known once the density is
@@ -7609,7 +7616,7 @@ class IndexSearch:
         self.policy = policy
         self.job = job
         self.notes: Texts = []
-        self.total = sum(first_value(db, "SELECT count(*) FROM pages") for db in files.values())
+        self.total = sum(first_value(db, "SELECT count(*) FROM pages") for db in files.values()) or 1
         self.count = cache(self.count_pages)
         self.longer: dict[str, Texts] = {}  # for a term that is only part of words, those words
         self.wordings = [Wording(text, lambda term: self.count(term) > 0) for text in (query.text, *query.also)]
@@ -7724,8 +7731,7 @@ class IndexSearch:
             rankings.append(
                 {match: densities[match] + match.evidence[place].get(match.number, 0) for match in finalists}
             )
-        # A table of contents only names things.
-        return {match: score * (1 - LINKS * match.link_share) for match, score in fused(rankings).items()}
+        return {match: score * match.weight for match, score in fused(rankings).items()}
 
     def needle(self, term: str) -> str:
         return stem_of(term) if term in self.longer else " " + stem_of(term).lstrip()
@@ -7904,8 +7910,8 @@ LINK_TAGS = ("a", "area", "frame", "iframe")
 
 
 class SourceOptions(NamedTuple):
-    include: Sequence[str] = ()
-    exclude: Sequence[str] = ()
+    include: Names = ()
+    exclude: Names = ()
     address: str = ""  # under which people know a folder
 
     def described(self) -> str:
@@ -8263,7 +8269,7 @@ NOT_A_PAGE = "It is a picture, a recording, an archive, a program or a program's
 PRIVATE_KEY = pattern(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:\s|\\n)+(?:Proc-Type|[A-Za-z0-9+/]{60})")
 
 
-def unfit_name(names: Sequence[str]) -> str:
+def unfit_name(names: Names) -> str:
     """Why a file with these names in its path is never stored, or ''."""
     return next((reason for reason, rule in NEVER_READ.items() if any(map(rule.fullmatch, names))), "")
 
@@ -8450,7 +8456,7 @@ class Visit(NamedTuple):
     detoured: bool = False
     canonical: str = ""
     marks: WordSet = frozenset()  # noindex, nofollow
-    actions: Sequence[str] = ()  # links that are marked as such
+    actions: Names = ()  # links that are marked as such
     is_sitemap: bool = False
 
 
@@ -8650,7 +8656,7 @@ class Crawl(Update):
         is_silent = isinstance(visit, WebSearchError) and visit.kind in ("timeout", "network", "rate_limit")
         self.silences = self.silences + 1 if is_silent else 0
         self.requests += 1
-        links: Sequence[str] = ()
+        links: Names = ()
         if isinstance(visit, WebSearchError):
             self.fail(url, WebSearchError("refused", LED_AWAY) if NOT_NAMED in visit.message else visit)
         elif visit.is_sitemap:
@@ -8665,7 +8671,7 @@ class Crawl(Update):
             self.begin(visit if isinstance(visit, Visit) else Visit(None))
         self.follow(links)
 
-    def take_page(self, url: str, visit: Visit, entry: Entry) -> Sequence[str]:
+    def take_page(self, url: str, visit: Visit, entry: Entry) -> Names:
         """Store a page, or say why not. Gives the links to follow."""
         page = entry.page
         has_moved = page_identity(url) != page_identity(page.url)
@@ -8693,7 +8699,7 @@ class Crawl(Update):
             return self.keep(url, entry, visit.canonical)
         return entry.links
 
-    def keep(self, url: str, entry: Entry, canonical: str) -> Sequence[str]:
+    def keep(self, url: str, entry: Entry, canonical: str) -> Names:
         """Store each text once, and lead the other URLs that gave it there. Gives the links to follow."""
         page = entry.page
         first = self.texts.setdefault(entry.digest(), page.url)
@@ -8725,7 +8731,7 @@ class Crawl(Update):
                 return True
         return False
 
-    def links_of_view(self, url: str, links: Sequence[str]) -> Sequence[str]:
+    def links_of_view(self, url: str, links: Names) -> Names:
         """A page that is not stored is of use if it leads to new ones. Else only links of its shape are followed."""
         shape = shape_of(url)
         path = url.partition("?")[0]
@@ -8804,7 +8810,7 @@ class Crawl(Update):
                 yield from found
 
 
-def start_folder(asked: str, landed: str, links: Sequence[str]) -> str:
+def start_folder(asked: str, landed: str, links: Names) -> str:
     """The folder to stay in. /docs means /docs/, and a start page that redirects deeper does not narrow it."""
     landed = landed.partition("?")[0]
     named = urljoin(landed, urlsplit(asked).path.rstrip("/") + "/")  # on the host that the site itself prefers
@@ -9116,7 +9122,7 @@ class Client:
         query: str,
         num_results: int | None = RESULTS,
         *,
-        also: Sequence[str] = (),
+        also: Names = (),
         include_domains: Iterable[str] = (),
         exclude_domains: Iterable[str] = (),
         recency: str = "any",
@@ -9332,7 +9338,7 @@ def outline(page: Page, budget: int) -> str:
     return "\n".join([f"(start_index and heading{sampled})", *shown[::step]])
 
 
-def render_page(page: Page, lines: Sequence[str], **parts: str) -> str:
+def render_page(page: Page, lines: Names, **parts: str) -> str:
     facts = present({"Title": page.title, "URL": without_fragment(page.url), "Published": page.date})
     info = "\n".join(f"{name}: {value}" for name, value in facts.items())
     return "\n".join([*lines, *(f"Note: {note}" for note in page.notes), fenced(info=info, **parts)])
@@ -9436,7 +9442,7 @@ class Parameter(NamedTuple):
 
     type: str
     description: str
-    choices: Sequence[str] = ()
+    choices: Names = ()
     least: int | None = None
     most: int | None = None
     is_listed: bool = True  # one that is not costs no room in tools/list, but works all the same
@@ -10429,7 +10435,7 @@ def add_index_arguments(parser: argparse.ArgumentParser) -> None:
     add("--remove", action="append", metavar="SOURCE", help="drop a source")
 
 
-def parse_command_line(argv: Sequence[str]) -> Json:
+def parse_command_line(argv: Names) -> Json:
     import argparse
 
     secrets = ", ".join(variable_of(name) for name, row in SETTINGS.items() if row.secret)
@@ -10520,7 +10526,7 @@ def run_command(client: Client, options: Json) -> bool:
     return True
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Names | None = None) -> int:
     """Exit codes: 0 for success, 1 for a failure, 2 for a mistake in the command or the settings."""
     gc.set_threshold(20_000)  # a page is thousands of objects with no cycles; collecting every 700 wastes a tenth
     options = parse_command_line(sys.argv[1:] if argv is None else argv)
