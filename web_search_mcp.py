@@ -164,7 +164,7 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Progress = Callable[[str], None]
 Headers = Mapping[str, str]
-Names = Sequence[str]  # mostly a tuple
+Names = Sequence[str]
 WordSet = frozenset[str]
 Texts = list[str]
 Lookup = dict[str, str]
@@ -5950,8 +5950,8 @@ MAX_WORDINGS = 3  # besides the query
 RELEVANT = 0.35  # of the best passage's score; the rest is left out
 RELEVANT_IN_HIT = 0.2  # a search's hit has one chance to show the answer
 SHORTLIST = 150  # passages of a long page that are scored in full
-FINE = 40  # of those, how many are kept for each wording
-OWNER = 0.3  # the weight of a match in the headings above a passage
+KEPT_PER_WORDING = 40  # passages of the shortlist
+HEADING_WEIGHT = 0.3  # of a match in the heading or term above a passage
 FUSION = 2  # a score counts by this power of its share of the best, so that a near miss counts for little
 QUESTION_WORDS = word_set(
     "a about an and are as at be by can do does for from how i in is it me my of on or should that the this to was "
@@ -6300,12 +6300,13 @@ class Ranking:
         weights = needles(terms, wording.phrases)
         found = self.shortlist.relevance(weights)
         scores = {
-            number: found[number] * (1.001 - link_share(self.text(number)) ** 2) for number in best_first(found)[:FINE]
+            number: found[number] * (1.001 - link_share(self.text(number)) ** 2)
+            for number in best_first(found)[:KEPT_PER_WORDING]
         }
         best = max(scores.values(), default=0)
         owners = {number: word_line(self.owner(number)) for number in scores}
         for number, share in fused([WordLines(owners, self.lines.deadline).relevance(weights)]).items():
-            scores[number] += OWNER * best * share
+            scores[number] += HEADING_WEIGHT * best * share
         for number, bonus in self.named_by_anchor(wording).items():
             scores[number] = scores.get(number, 0) + best * bonus
         return scores
@@ -6615,9 +6616,9 @@ def text_at(row: Any, paths: str) -> str:
     return ""
 
 
-def hit_of(fields: Iterable[str]) -> SearchResult:
-    title, url, snippet, day = fields
-    return SearchResult(title, url, snippet, day)
+def hit_of(fields: Iterable[Any]) -> SearchResult:
+    """A hit from its title, URL, snippet and date."""
+    return SearchResult(*fields)
 
 
 def hits_at(data: Any, path: str, snippet: str, day: str, title: str = "title", url: str = "url") -> Results:
@@ -7063,7 +7064,7 @@ class Searxng(Provider):
         """Direct answers and infoboxes come first. One with no address is a note."""
         rows = [row for key in ("answers", "infoboxes") for row in as_list(data.get(key))[:3]]
         for row in reversed(rows):
-            text = text_at(row, "answer|content|")  # older releases give an answer as bare text
+            text = text_at(row, "answer|content|")  # older SearXNG gives an answer as bare text
             title = text_at(row, "infobox") or "Answer"
             if ABSOLUTE_URL.match(url := text_at(row, "url|id|urls.0.url")):
                 hits.insert(0, SearchResult(title, url, text))
@@ -7203,14 +7204,14 @@ DEFINED_NAME = pattern(r"(?m)^(?:\|| *-) [`*]+([\w.]+)")  # code that opens a ta
 AROUND_A_NAME = pattern(r"^(?:\w+ )?[A-Z]?[\d.]+\.\s|(?:\(| — ).*")  # a heading's number, arguments or subtitle
 JOINT_IN_NAME = pattern(r"(?<=[a-z])(?=[A-Z]|\d{4})")  # BudgetPlan2024
 OPENING = 250  # characters
-LINKS = 0.3  # how much less a page counts if it is all links
-COMMON = 1500  # a needle that a page has more often does not help to find its best passage
+LINK_PENALTY = 0.3  # how much less a page counts if it is all links
+TOO_FREQUENT = 1500  # a needle that a page has more often does not help to find its best passage
 CANDIDATES = 100  # pages taken from each field
 FINALISTS = 25  # of those, how many have their density measured, if no more hits are wanted
 DENSITY = 600  # how much a word in a text outweighs its rate in the whole index
 LINE_PADDING = 60  # characters added to each text's length, so that one word alone is not infinitely dense
 EXCERPT_SIZES = (2300, 1200, 700, 200, 150)  # for the first hits; the last size is for all the rest
-STRONG = 0.8  # of the first hit's score; after the third, a hit with less is left out unless a number was asked for
+STRONG_HIT = 0.8  # of the best score; after the third hit, a weaker one is left out unless a number was asked for
 DAMAGED = "It is damaged or is no index, and was left as it is. Copy it again, or build a new one under another name."
 DATABASE_REMEDIES = {
     "no such module: fts5": "This Python's SQLite lacks FTS5. Use another Python, such as your distribution's.",
@@ -7494,7 +7495,7 @@ class Match:
         self.job = job
         sql = "SELECT url, title, date, size, link_share FROM pages WHERE id = ?"
         self.url, self.title, self.date, self.size, links = db.execute(sql, [number]).fetchone()
-        self.weight = 1 - LINKS * links  # a table of contents only names things
+        self.weight = 1 - LINK_PENALTY * links  # a table of contents only names things
         self.name = FIGURES.sub("", name_of(self.title))  # what its versions share
         self.stem = file_name(self.url).partition(".")[0]
         self.best_line = ""  # known once the density is
@@ -7507,6 +7508,7 @@ class Match:
         self.opening, self.body = self.db.execute(sql, [self.number]).fetchone()
         *lines, self.other_line = self.body.split("\n")
         self.lines = WordLines(dict(enumerate(lines)), self.job)
+        self.text = text_lines(self.body)
 
     def density(self, rarity: Mapping[str, float]) -> float:
         """How much likelier the needles are here than anywhere, by the opening, the page and its best passage."""
@@ -7519,7 +7521,7 @@ class Match:
             )
             base = 1 + DENSITY * weight * rate
             whole += math.log(base)
-            if 0 < count < COMMON:
+            if 0 < count < TOO_FREQUENT:
                 for number, line in self.lines.holders(needle):
                     gains[number] += math.log(
                         1 + DENSITY * weight * line.count(needle) / (len(line) + LINE_PADDING) / base
@@ -7532,7 +7534,7 @@ class Match:
         """How much of the shorter text is in the longer, if the two have one name or one best passage."""
         if self.name != other.name and self.stem != other.stem and share_in(self.best_line, other.best_line) < 0.8:
             return 0
-        return share_in(*sorted((text_lines(self.body), text_lines(other.body)), key=len))
+        return share_in(*sorted((self.text, other.text), key=len))
 
     def differs_from(self, other: Match) -> bool:
         """Whether a figure or the answer was changed. A page's source, or a book that holds it, may number it anew."""
@@ -7542,7 +7544,7 @@ class Match:
                 or figures_in(other.best_line) <= figures_in(self.body)
             )
         is_amended = 0 < len(set(self.best_line.split()) ^ set(other.best_line.split())) <= 2  # such as by a "not"
-        return is_amended or figures_in(text_lines(self.body)) != figures_in(text_lines(other.body))
+        return is_amended or figures_in(self.text) != figures_in(other.text)
 
     def leads(self, other: Match, search: IndexSearch) -> bool:
         """A page goes before its source and a book that holds it, and the newest version before those not asked for."""
@@ -7571,7 +7573,7 @@ class Match:
         read_on: Json = {"url": page.url}
         found = []
         note = ""
-        if search.coverage(self.other_line) > search.coverage(text_lines(self.body) + self.opening):
+        if search.coverage(self.other_line) > search.coverage(self.text + self.opening):
             dropped = first_value(self.db, "SELECT dropped FROM copies WHERE id = ?", self.number)
             found = best_passages(Page(page.url, "", dropped), [query], min(size, 2 * PASSAGE), self.job).passages
         if found:
@@ -7587,8 +7589,16 @@ class Match:
         text = found[0].text
         for passage in found[1:]:
             text += f"\n… [{' > '.join(passage.section.split(' > ')[-2:])}]\n{passage.text}".replace(" []\n", "\n", 1)
-        hit = SearchResult(page.title, page.url, text, page.date, note=note)
-        return hit._replace(section=found[0].section, read_on=read_on, copies=tuple(self.copies))
+        return SearchResult(
+            page.title,
+            page.url,
+            text,
+            page.date,
+            note=note,
+            section=found[0].section,
+            read_on=read_on,
+            copies=tuple(self.copies),
+        )
 
 
 def near_spellings(term: str) -> list[Texts]:
@@ -7642,9 +7652,10 @@ class IndexSearch:
     def respell(self) -> None:
         """Put what the index has in place of the query's words that it lacks, and say so."""
         wording = self.wording
+        typed = wording.typed
         lacking = [term for term in wording.terms if not self.count(term) and not wording.required]
         for term in lacking[:MAX_RESPELT]:
-            if not WORD.match(term) or UNSPACED_RUN.match(term) or wording.typed[term].endswith("*"):
+            if not WORD.match(term) or UNSPACED_RUN.match(term) or typed[term].endswith("*"):
                 continue
             spaced, slips = near_spellings(term)
             other = max(spaced, key=self.count)
@@ -7654,13 +7665,11 @@ class IndexSearch:
                 other = term if self.longer[term] else max([term, *slips], key=self.count)
             if self.count(other) or self.longer.get(term):
                 instead = f"words with {stem_of(term)} in them" if other == term else other
-                self.notes.append(
-                    f"The index lacks {one_line(wording.typed[term], 60)}. Searched instead for: {instead}"
-                )
+                self.notes.append(f"The index lacks {one_line(typed[term], 60)}. Searched instead for: {instead}")
                 wording.terms[wording.terms.index(term)] = other
-                wording.typed[other] = wording.typed[term]
-        found = {wording.typed[term] for term in wording.terms if self.forms_of(term)}
-        if absent := dict.fromkeys(wording.typed[term] for term in wording.terms if wording.typed[term] not in found):
+                typed[other] = typed[term]
+        found = {typed[term] for term in wording.terms if self.forms_of(term)}
+        if absent := dict.fromkeys(typed[term] for term in wording.terms if typed[term] not in found):
             self.notes.append(f"These words occur nowhere in the index: {one_line(', '.join(absent))}")
 
     def pages_with(self, term: str) -> int:
@@ -7759,7 +7768,7 @@ class IndexSearch:
         wording = self.wording
         scores = self.scores()
         matches = self.without_copies(best_first(scores))
-        weak = [match for match in matches[3:] if scores[match] < STRONG * max(scores.values())]
+        weak = [match for match in matches[3:] if scores[match] < STRONG_HIT * max(scores.values())]
         if weak and not self.query.is_limit_chosen:
             self.notes.append(f"Weaker hits were left out: {len(weak)}. numResults={len(matches)} shows them.")
             matches = [match for match in matches if match not in weak]
