@@ -4226,7 +4226,10 @@ def test_pages_that_an_older_release_crawled_with_a_login_stay_until_they_are_na
         assert sorted(names(client(index=tmp_path / "i.db").search("common"))) == ["a", "b"]
 
 
-@pytest.mark.parametrize("commit", ["72fb076", "6f7fb31", "f57a116", "16104bd"])  # two of each format
+FORMAT_1 = ["72fb076", "6f7fb31"]
+
+
+@pytest.mark.parametrize("commit", [*FORMAT_1, "f57a116", "16104bd"])
 @pytest.mark.slow
 def test_an_older_releases_file_is_served_untouched_and_upgraded_whole(folder, serve, tmp_path, commit):
     old_file = released(commit, tmp_path)
@@ -4243,6 +4246,8 @@ def test_an_older_releases_file_is_served_untouched_and_upgraded_whole(folder, s
         assert [using.fetch(url).content for url in urls] == stored and (is_upgraded or path.read_bytes() == before)
         assert [names(using.search(query))[0] for query in ("vpn", "orphan", "日志")] == ["vpn.html", "lone", "zh.html"]
         assert using.fetch((folder / "vpn.html").as_uri(), "text", full_page=True).content.startswith("Menu")
+        assert "vpn.html" in names(using.search("menu"))  # a word outside the main content
+        assert commit not in FORMAT_1 or (path.read_bytes() != before) == is_upgraded
         assert command("index", "--index", path, "--allow-private", "127.0.0.1").code == 1
 
 

@@ -3408,8 +3408,7 @@ def features_of_places(survey: Survey) -> Iterator[Finding]:
     """Give the features of the whole page, and those that blocks have by where they stand."""
     count = len(survey.blocks)
     prose = survey.prose
-    lead = survey.lead
-    lead_share = prose.in_blocks(lead) / (prose.total + 500)  # A few lines do not make a page an article.
+    lead_share = prose.in_blocks(survey.lead) / (prose.total + 500)  # A few lines do not make a page an article.
     page = {
         "any": 1,
         "page_prose": prose.total / survey.text.total,
@@ -3421,7 +3420,7 @@ def features_of_places(survey: Survey) -> Iterator[Finding]:
     yield page, range(count)
     yield {"in_core": 1}, survey.smallest_box(prose, 0.6 * prose.total)
     yield {"in_wide_core": 1}, survey.smallest_box(prose, 0.9 * prose.total)
-    yield {"after_lead": lead_share}, range(lead[-1] + 1, count)
+    yield {"after_lead": lead_share}, range(survey.lead[-1] + 1, count)
     if survey.headline >= 0:
         yield {"before_headline": 1}, range(survey.headline)
     large = [box for box in survey.boxes if survey.text.in_box(box) > 0.25 * survey.text.total]
@@ -7365,8 +7364,11 @@ def upgrade(old: Database, new: Database) -> None:
     for number, source, copied in old.execute("SELECT id, source, copied FROM pages").fetchall():
         page = load_page(old, number)[0]
         html = load_html(old, number)
+        shown = set(words_of(page.content))
+        blocks = Layout(parse_html(html, page.url, Deadline()), Deadline()).blocks
+        dropped = "\n\n".join(block.text for block in blocks if not shown.issuperset(words_of(block.text)))
         path = unquote(page.url.removeprefix(source) or file_name(page.url))
-        store_page(new, Entry(page, html, path=path), source, False, copied)
+        store_page(new, Entry(page, html, dropped, path=path), source, False, copied)
         new.execute("INSERT OR IGNORE INTO sources VALUES (?, '{}', ?, NULL)", [source, copied])
     new.executemany("INSERT INTO aliases VALUES (?, ?)", old.execute("SELECT identity, page FROM aliases"))
     new.commit()
@@ -7969,7 +7971,6 @@ class Draft:
         self.db = db
         self.command = command  # a digest of all that was asked for; only the same command may resume the draft
         self.mode = status.st_mode & 0o777
-        self.has_removals = False
         self.is_wanted = False
 
     def start(self, is_resumed: bool) -> None:
