@@ -5,7 +5,6 @@ Tests marked slow run only with -m slow. One that needs an outside program skips
 
 import ast
 import base64
-import collections
 import contextlib
 import gzip
 import hashlib
@@ -39,6 +38,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
+import lxml.html
 import pytest
 import requests
 import trustme
@@ -1065,6 +1065,7 @@ MARKDOWN = {
     "<base href=/v2/><a href='a (1)?b=1&copy=2&amp;c'>x</a>": "[x](https://h.example/v2/a%20%281%29?b=1&copy=2&c)",
     "<a href=javascript:go()>x</a> <a href=#top>y</a>": "x y",
     "<h2>Use<a href=#use>¶</a></h2>": "## Use",
+    "<h2><a href=#a>#</a> Signs</h2>Use the <a href=#b>#</a> sign": "## Signs\n\nUse the # sign",
     (
         "<img alt=Map src='data:image/png;base64,AA'> <img src=a.png> <img alt=B src=b>"
     ): "![Map] ![B](https://h.example/d/b)",
@@ -1095,7 +1096,17 @@ MARKDOWN = {
         "| Plan | API |\n| --- | --- |\n| Pro | Yes |\n| `max` | No |"
     ),
     "<div role=table>" + "<div role=row><span role=cell>Alpha</span><span role=cell>Beta</span></div>" * 2: (
-        "Alpha Beta\n\nAlpha Beta"
+        "| Alpha | Beta |\n| --- | --- |\n| Alpha | Beta |"
+    ),
+    "<div role=table><div class=sr-only role=row><b role=columnheader>A</b><b role=columnheader>B</b></div>"
+    "<div><div role=row><div><i role=cell></i></div><div role=cell>10</div></div></div>": (
+        "| A | B |\n| --- | --- |\n|  | 10 |"
+    ),
+    "<table><caption class=sr-only>Fees</caption><thead class=visually-hidden><tr><th>A<th>B</thead><tr><td>1<td>2": (
+        "Fees\n\n| A | B |\n| --- | --- |\n| 1 | 2 |"
+    ),
+    "<table><tr style=position:absolute;left:-9999px><th>A<th>B<tr><td>1<td>2</td><b class=sr-only>x</b>": (
+        "| A | B |\n| --- | --- |\n| 1 | 2 |"
     ),
     # meaning
     "<del><p>a</p><p>b</p></del><i style='text-decoration: line-through'>$9</i>": "~~a~~\n\n~~b~~\n\n*~~$9~~*",
@@ -1152,7 +1163,26 @@ MARKDOWN = {
     "<p style=font-family:Courier>if a:<br>\n&nbsp;&nbsp;b</p>": "```\nif a:\n  b\n```",
     "<code>cd /srv<br>ls</code>": "```\ncd /srv\nls\n```",
     "<pre><span class=select-none>1</span>x<span class=copy-btn>Copy</span></pre>": "```\nx\n```",
-    "<code>-v</code><code>--all</code>": "`-v` `--all`",
+    "<code>-v</code><code>--all</code> <code>a</code><i><code>b</code></i>": "`-v--all` `ab`",
+    "--host=<em><code>host</code></em> non-<a href=n><code>None</code></a>": (
+        "--host=`host` non-[`None`](https://h.example/d/n)"
+    ),
+    "<a href=#n><img alt=link src=a>¶</a> Use <code>-n</code>; see <a href=/f>it</a>.": (
+        "Use `-n`; see [it](https://h.example/f)."
+    ),
+    "<p style='white-space: pre-wrap'>a\n<b>b\nc</b></p><div class=whitespace-pre-line><p>d\n\ne</div>": (
+        "a\nb\nc\n\nd\n\ne"
+    ),
+    "<li style=white-space:pre>a\nb <span style=white-space:normal>c\nd</span>": "- a\n  b c d",
+    "<li><div class='checkbox checkbox-on'></div> <span>a</span><li><div class=checkbox-off></div> b": (
+        "- [x] a\n- [ ] b"
+    ),
+    "<li class=checked data-inline-task-id=1><p>a<li data-inline-task-id=2>b<li aria-checked=true>c": (
+        "- [x] a\n- [ ] b\n- [x] c"
+    ),
+    "<li data-checked=true><input type=checkbox checked> a <i class='star checked'></i>": "- [x] a",
+    "<img class=emoticon data-emoji-fallback=✅ alt='(blue star)'> <img class=emoji alt=🙂 src=a>": "✅ 🙂",
+    "Due on <time datetime='2026-03-26' /> at <time datetime=09:00>nine</time>.": "Due on 2026-03-26 at nine.",
     "<math><mfrac linethickness=0px><mi>n</mi><mi>k</mi></mfrac></math>": r"${n \atop k}$",
     "<math><menclose notation=top><mi>A</mi></menclose></math>": r"$\operatorname{top}(A)$",
     "<math><mfenced open=[ close=)><mn>0</mn><mn>1</mn></mfenced></math>": "$[0,1)$",
@@ -1349,6 +1379,11 @@ def test_a_gap_in_the_text_is_announced():
     assert "Subscribe" not in page.content and "full_page=true" in page.notes[0]
 
 
+@pytest.mark.parametrize("nothing", ["&#8203;", "&#65279;", "&shy;", "&nbsp;"])
+def test_a_paragraph_that_shows_nothing_may_come_before_the_content(nothing):
+    assert w.extract(site_page(f"<p>{nothing}</p><h1>Harbour ferries</h1>{STORY}")).content.startswith("# Harbour")
+
+
 def test_long_addresses_cannot_blow_a_small_page_up():
     with fails("too_large"):
         w.extract(f"<base href=/{'a' * 8000}/>" + "<a href=b>c</a>" * 9000, "https://h.example/", full_page=True)
@@ -1486,13 +1521,22 @@ def random_inline(chance, depth=0):
     return "".join(piece() for _ in range(chance.randint(1, 4)))
 
 
+MARKDOWN_READER = MarkdownIt("commonmark", {"maxNesting": 99}).enable("table")
+
+
+def rendered(markdown):
+    """The text that a reader of the Markdown sees."""
+    return unescape(re.sub("<[^>]*>", "", MARKDOWN_READER.render(markdown).replace("<br>", " ")))
+
+
 def test_markdown_parses_back_to_the_same_text():
-    chance, judge = random.Random(7), MarkdownIt("commonmark")
+    chance = random.Random(7)
     for _ in range(3000):
         html = f"<{chance.choice(['p', 'p', 'h2', 'li', 'blockquote'])}>{random_inline(chance)}"
         markdown = w.extract(html, "https://h.example/", full_page=True).content
-        again, written = (unescape(re.sub("<[^>]*>", "", text)) for text in (judge.render(markdown), html))
-        assert "".join(again.split()) == "".join(written.split()), (html, markdown)
+        written = unescape(re.sub("<[^>]*>", "", html.replace("<br>", " ")))
+        joint = "" if re.search(r"<code>.*<br>.*</code>|\d(?:<[^>]*>)+\d", html) else " "  # those are set apart
+        assert joint.join(rendered(markdown).split()) == joint.join(written.split()), html
 
 
 def shape(node):
@@ -1518,30 +1562,113 @@ def test_full_page_has_what_a_reader_could_open():
     assert (w.extract(html).content, w.extract(html, full_page=True).content) == ("Text", "Text\n\nTerms\n\nS\n\nM")
 
 
-def words_in(html):
-    return collections.Counter(re.findall(r"\w+", unescape(re.sub("<[^>]*>", " ", html))))
-
-
+DOCS = Path("/usr/share/doc")
 # For each manual: its pages, where its own markup says that the content is, and a phrase from its clutter.
 MANUALS = {
-    "python3.11-doc": ("python3.11/html/library/*.html", r'role="main">(.*)<div class="sphinxsidebar"', "Report a Bug"),
-    "postgresql-doc-15": ("postgresql-doc-15/html/sql-*.html", r'</table><hr />(.*)<div class="navfooter"', "Prev"),
-    "git-doc": ("git-doc/git-*.html", r'<div id="header">(.*)<div id="footer">', "Last updated"),
+    "Sphinx": ("python3.11/html/[lhrtcw]*/*.html", "//div[@role='main']", "Report a Bug"),
+    "DocBook": ("postgresql-doc-15/html/*-*.html", "/html/body/div[not(starts-with(@class, 'nav'))]", "Prev"),
+    "Publican": ("debian-handbook/html/[edj][nea]-*/sect.*.html", "/html/body/div[@class='section']", "the ebook"),
+    "AsciiDoc": ("git-doc/git-*.html", "//div[@id='header' or @id='content']", "Last updated"),
+    "Javadoc": ("openjdk-17-jre-headless/api/java.base/java/*/[A-Z]*.html", "//main/section", "Report a bug"),
 }
+# The witness cuts text at these: at blocks, and at what the product spells out in signs of its own.
+WITNESS_CUTS = set(
+    "address article aside blockquote br caption center dd details div dl dt figcaption figure h1 h2 h3 h4 h5 h6 hr li "
+    "main ol p pre section summary table td th tr ul del img input math q s strike sub sup svg".split()
+)
+NOT_SHOWN = "//script | //style | //button | //*[@hidden or @style='display:none'] | //a[@class='headerlink']"
+NOT_SHOWN += " | //comment()"
+
+
+def single_spaced(text):
+    return " ".join(re.sub("[\xad\u200b\u2060\ufeff]", "", text).split())
+
+
+def runs_of_text(element):
+    """An element's text as lxml has it, with a null wherever it is cut."""
+    cut = "\0" if element.tag in WITNESS_CUTS else ""
+    return cut + (element.text or "") + "".join(runs_of_text(child) + (child.tail or "") for child in element) + cut
+
+
+def witnessed_blocks(html, area):
+    """The blocks of a page's content area, found with no help from the product."""
+    tree = lxml.html.fromstring(html, parser=lxml.html.HTMLParser(encoding="utf-8"))
+    for element in tree.xpath(NOT_SHOWN):
+        if element.getparent() is not None:
+            element.drop_tree()
+    runs = "\0".join(map(runs_of_text, tree.xpath(area))).split("\0")
+    return list(filter(None, dict.fromkeys(map(single_spaced, runs))))
+
+
+def manual_pages(manual, count):
+    paths = [path for path in sorted(DOCS.glob(MANUALS[manual][0])) if path.stat().st_size < 200_000]
+    return random.Random(24).sample(require(paths, f"the {manual} manual"), min(count, len(paths)))
+
+
+@pytest.mark.parametrize("format", ["text", "markdown"])
+@pytest.mark.parametrize("manual", MANUALS)
+@pytest.mark.slow
+def test_each_block_of_a_real_manual_stands_letter_for_letter(manual, format):
+    missing = {}
+    for path in manual_pages(manual, 60):
+        text = w.extract(path.read_bytes(), f"https://h.example/{path.name}", format, True).content
+        text = single_spaced(rendered(text) if format == "markdown" else text)
+        blocks = require(witnessed_blocks(path.read_bytes(), MANUALS[manual][1]), f"a content area in {path}")
+        missing[path.name] = [block for block in blocks if block not in text]
+    assert w.present(missing) == {}
 
 
 @pytest.mark.parametrize("manual", MANUALS)
 @pytest.mark.slow
-def test_real_manuals_keep_their_text_and_lose_their_clutter(manual):
-    files, content, clutter = MANUALS[manual]
-    kept, cluttered = [], []
-    for path in require(sorted(Path("/usr/share/doc").glob(files)), manual)[::4]:
-        html = path.read_text("utf-8")
-        text, wanted = w.extract(html, format="text").content, words_in(re.search("(?s)" + content, html)[1])
-        kept.append(sum((wanted & words_in(escape(text))).values()) / sum(wanted.values()))
-        cluttered.append(bool(re.search(rf"\b{clutter}\b", text)))
-        assert manual != "git-doc" or re.search(r"NAME\n\n\S+ - \w", text), path
-    assert sum(kept) / len(kept) > 0.97 and min(kept) > 0.8 and sum(cluttered) / len(cluttered) < 0.1
+def test_real_manuals_lose_their_clutter(manual):
+    texts = [w.extract(path.read_bytes(), format="text").content for path in manual_pages(manual, 40)]
+    assert len([text for text in texts if re.search(rf"\b{MANUALS[manual][2]}\b", text)]) < 0.1 * len(texts)
+
+
+ALL_MODES = list(itertools.product(["markdown", "text"], [False, True]))
+GENERATED_TAGS = "p div span a b i code pre h1 h2 li ul ol dl dt table caption thead tr th td sup s q time img br input"
+GENERATED_TAGS += " svg math nav footer article blockquote iframe"
+GENERATED_ATTRIBUTES = """href=#a|href=/b|id=c|alt=d src=e|hidden|class=sr-only|class=share|class=flex|class=checked
+|class=checkbox-on|class=emoji|role=table|role=row|role=cell|role=tab|role=tabpanel|colspan=2|rowspan=0|type=checkbox
+|datetime=2026|style=white-space:pre-line|style=display:block|style=font-size:0|data-tex=x|||||||||"""
+GENERATED_TEXTS = ["", "", " ", "\n", "&#8203;", "&shy;", "&nbsp;", "¶", "12", "`", "*", "!", "word", PROSE]
+
+
+def generated_markup(chance, depth=0):
+    def piece():
+        if depth > 3 or chance.random() < 0.35:
+            return chance.choice(GENERATED_TEXTS)
+        tag = chance.choice(GENERATED_TAGS.split())
+        ending = f"</{tag}>" if chance.random() < 0.9 else ""
+        return f"<{tag} {chance.choice(GENERATED_ATTRIBUTES.split('|'))}>{generated_markup(chance, depth + 1)}{ending}"
+
+    return "".join(piece() for _ in range(chance.randint(1, 4)))
+
+
+def faults_in_any_mode(html):
+    """The modes in which reading fails, or lets one of the product's own marks through."""
+    for format, full_page in ALL_MODES:
+        try:
+            if re.search(f"[{w.OWN_MARKS}]", w.extract(html, "https://h.example/", format, full_page).content):
+                yield format, full_page, "a mark"
+        except w.WebSearchError as error:
+            yield format, full_page, error.kind
+
+
+def test_generated_markup_is_read_in_every_mode():
+    chance = random.Random(24)
+    for _ in range(500):
+        html = generated_markup(chance)
+        html = site_page(f"{html}<h1>Harbour ferries</h1>{STORY}{html}") if chance.random() < 0.2 else html
+        assert list(faults_in_any_mode(html)) == [], html
+
+
+@pytest.mark.slow
+def test_every_installed_manual_is_read_in_every_mode():
+    for package in sorted(DOCS.iterdir()):
+        paths = [path for path in sorted(package.rglob("*.html")) if path.is_file() and path.stat().st_size < 100_000]
+        for path in random.Random(24).sample(paths, min(8, len(paths))):
+            assert list(faults_in_any_mode(path.read_bytes())) == [], path
 
 
 # ======================================================================================================================
@@ -2263,6 +2390,58 @@ def test_a_sheet_keeps_its_links_and_text_boxes():
     assert w.extract(book.getvalue(), format="text").content == "Q1\n\nRules (https://a.example/r)\n\nDraft"
 
 
+def test_a_sheets_last_row_has_its_merged_values():
+    rows = '<row><c t="str"><v>N</v></c><c><v>1</v></c></row><row><c r="B2"><v>2</v></c></row>'
+    merges = '<mergeCells><mergeCell ref="A1:A2"/><mergeCell ref="C1:C2"/></mergeCells>'
+    main = '<sheets><sheet name="S" r:id="one"/></sheets>'
+    book = office("spreadsheetml", main, one=f"<sheetData>{rows}</sheetData>{merges}")
+    assert w.extract(book, format="text").content == "S\n\nN\t1\nN\t2"
+
+
+def test_numbers_on_an_open_slide_run_on_through_one_shape_and_start_again_after_a_bullet():
+    def lists(*styles):
+        return "".join(f'<list style-name="{style}"><list-item><p>a</p></list-item></list>' for style in styles)
+
+    styles = "".join(f'<list-style name="{name}"><level num-format="1" num-suffix="."/></list-style>' for name in "AB")
+    shapes = f"<custom-shape>{lists('A', 'B', 'bullet', 'A')}</custom-shape><custom-shape>{lists('A')}</custom-shape>"
+    content = f"<d><styles>{styles}</styles><body><presentation><page>{shapes}</page></presentation></body></d>"
+    deck = zipped({"mimetype": w.OPEN_DOCUMENT + "presentation", "META-INF/manifest.xml": "", "content.xml": content})
+    assert re.findall(r"(\S+) a", w.extract(deck).content) == ["1.", "2.", "-", "1.", "1."]
+
+
+def epub(spine, **more):
+    manifest = '<item id="a" href="a%20b.html"/><item id="odd" href="http://["/><item id="gone" href="gone.html"/>'
+    order = "".join(f'<itemref idref="{name}"/>' for name in spine.split())
+    return zipped({
+        "mimetype": "application/epub+zip",
+        "META-INF/container.xml": '<c><rootfile full-path="d/c.opf"/></c>',
+        "d/c.opf": f"<package><manifest>{manifest}</manifest><spine>{order}</spine></package>",
+        "d/a b.html": "<p>One.",
+        **{f"META-INF/{name}.xml": text for name, text in more.items()},
+    })  # fmt: skip
+
+
+def test_a_book_with_missing_chapters_gives_the_rest_and_says_so():
+    page = w.extract(epub("unnamed a odd gone"))
+    assert (page.content, page.notes) == ("One.", ("3 of its 4 parts are missing from the file.",))
+
+
+def test_a_book_is_locked_only_if_a_chapter_is_encrypted():
+    assert w.extract(epub("a", encryption='<e><CipherReference URI="d/a%20b.html.otf"/></e>')).content == "One."
+    with fails("unreadable", "DRM"):
+        w.extract(epub("a", encryption='<e><CipherReference URI="d/a%20b.html"/></e>'))
+
+
+def test_a_book_with_no_chapter_is_damaged():
+    with fails("unreadable", "damaged"):
+        w.extract(epub("gone"))
+
+
+def test_a_picture_stored_in_markdown_does_not_fill_the_reply():
+    text = f"![a][1] It opens.\n\n[1]: <data:image/png;base64,{'A' * 60_000}==>"
+    assert w.extract(text.encode(), "a.md").content == "![a][1] It opens.\n\n[1]: <data:image/png;base64,…>"
+
+
 def test_a_chart_keeps_each_value_under_its_label():
     def points(values):
         return "".join(f'<pt idx="{place}"><v>{value}</v></pt>' for place, value in values.items())
@@ -2416,10 +2595,8 @@ def read_real(serve, path):
 def test_documents_and_slides_that_real_programs_wrote(serve, real_files, name):
     text = read_real(serve, real_files / name)
     assert re.search(r"(?m)^#+ (Slide 2: )?Fees$", text) and "[tariff](https://a.example/tariff)" in text
-    assert (
-        re.search(r"1\. Moor\n(?: +- |\n)bow first\n+\d\. Pay", text)
-        and "| North |  | shallow |\n| South | 40 | deep |" in text
-    )
+    assert re.search(r"1\. Moor\n(?: +- |\n)bow first\n+2\. Pay", text)
+    assert "| North |  | shallow |\n| South | 40 | deep |" in text
     assert text.count("Since 1999.") == text.count("zeppelin") == 1
 
 
@@ -2528,6 +2705,16 @@ def test_a_query_finds_plurals_table_rows_late_words_and_text_outside_the_main_c
     assert "add full_page=true" in tool("web_fetch", url=url, query="lighthouse")
     assert page_text(tool("web_fetch", url=url + "#r0")).startswith("| Pier")
     assert w.extract(b"# A\n# A", "a.md").anchors == {"a": 0, "a-1": 4}
+
+
+def test_a_heading_without_letters_hides_nothing_before_it(serve):
+    url = serve({"/": reply("First.\n\n## 🚀\n\nSecond.", Content_Type="text/markdown")}).url
+    assert page_text(tool("web_fetch", url=url)).startswith("First.")
+
+
+def test_a_skip_past_the_last_match_says_so(serve):
+    with fails("invalid", "skip 5 is past the end"):
+        tool("web_fetch", url=serve({"/": "<p>A ferry."}).url, query="ferry", skip=5)
 
 
 def test_passages_come_in_page_order_with_true_offsets():
@@ -3228,6 +3415,7 @@ def test_no_query_is_read_as_syntax(indexed):
     ):
         assert '"' in query or indexed.search(query + " token")[0].title == "Remote access"
         assert len(indexed.search(query + " x")) < 5
+        assert indexed.search("token", also=[query])[0].title == "Remote access"
     assert indexed.search("志日") == indexed.search("?!") == []
 
 
@@ -3612,7 +3800,7 @@ def test_the_index_is_browsed_by_folder_newest_first(tmp_path):
     using = library(tmp_path, {}, address="https://docs.example/h")
     for result in (
         tool("web_search", using, query="site:docs.example"),
-        tool("web_fetch", using, url="docs.example/h"),
+        tool("web_fetch", using, url="docs.example/h/*"),
     ):
         lines = page_text(result).split("\n")
         assert lines[0] == "Folder https://docs.example/h/hr/* | 1 pages" and len(lines) == 4
@@ -3743,20 +3931,59 @@ def test_with_a_login_only_what_is_named_is_requested(serve, tmp_path):
     assert sorted(names(using.search("common"))) == ["a", "listed"]
 
 
-def test_a_fetch_never_acts_and_needs_no_login_for_a_public_command(serve):
+@pytest.mark.parametrize("path", ["/?do=revert&rev=1", "/?do=admin", "/a?sectok=1", "/item/5/delete", "/hop"])
+def test_a_fetch_with_a_login_never_acts(serve, path):
     site = serve({"/hop": redirect("/?do=logout"), "*": "ok"})
-    for using, path in [
-        *((client(headers=LOGIN), path) for path in ("/?do=revert&rev=1", "/?do=admin", "/a?sectok=1", "/hop")),
-        (client(), "/item/5/delete"),
-    ]:
-        with fails("refused", "only reads"):
-            using.fetch(site.url + path)
-    assert targets(site) == {"/hop"} and client().fetch(site.url + "/?action=raw&token=1").content == "ok"
+    with fails("refused", "only reads"):
+        client(headers=LOGIN).fetch(site.url + path)
+    assert targets(site) <= {"/hop"}
 
 
-@pytest.mark.parametrize("target", ["/t/delete-account/4821", "/search?q=restore+backup&category_id=5"])
-def test_a_title_or_a_query_with_a_destroying_verb_is_fetched(serve, target):
+@pytest.mark.parametrize(
+    "target", ["/man/3/remove", "/16/rollback.html", "/t/delete-account/48", "/?q=delete&id=5", "/?action=raw&token=1"]
+)
+def test_without_a_login_no_url_is_refused_for_its_words(serve, target):
     assert client().fetch(serve({"*": "<p>A topic."}).url + target).content == "A topic."
+
+
+@pytest.mark.parametrize("headers", [None, LOGIN])
+def test_words_in_a_path_keep_out_no_page_that_a_sitemap_lists(serve, tmp_path, headers):
+    site = serve({"/": "<p>start" + links_to("/3/remove", "/4/remove"), "*": lambda seen: f"<p>page {seen.path}"})
+    site.routes["/sitemap.xml"] = f"<urlset><loc>{site.url}/3/remove</loc><loc>{site.url}/?do=revert</loc></urlset>"
+    index(client(index=tmp_path / "i.db", headers=headers), site.url)
+    assert targets(site) == {"/", "/3/remove"}
+
+
+def test_a_fetch_above_indexed_pages_gives_the_live_page(serve, tmp_path):
+    site = serve({"/": "<p>Closed on Friday."})
+    w.Index(tmp_path / "i.db").add_page(site.url + "/docs/a", "A", "Some text.")
+    assert client(index=tmp_path / "i.db").fetch(site.url + "/").content == "Closed on Friday."
+
+
+EXPORTS = {
+    "a.xls": ("<div><table><tr><th>A<th>B<tr><td>1<td>2</table></div>", "| A | B |\n| --- | --- |\n| 1 | 2 |"),
+    "page": ("<!doctype html><p>Saved", "Saved"),
+    "a.vue": ("<script>run()</script>", "<script>run()</script>"),
+    "a.txt": ("<div> opens a box", "<div> opens a box"),
+}
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_a_file_reads_alike_in_a_folder_fetched_and_handed_over(serve, tmp_path, name):
+    body, wanted = EXPORTS[name]
+    stored = library(tmp_path, {name: body}).fetch((tmp_path / "docs" / name).as_uri())
+    fetched = client().fetch(serve({"*": reply(body, Content_Type="application/octet-stream")}).url + "/" + name)
+    assert [page.content for page in (stored, fetched, w.extract(body.encode(), name))] == [wanted] * 3
+
+
+def test_a_sharepoint_pages_file_is_named_as_unread():
+    with fails("unreadable", "Save the page from a browser"):
+        w.extract(b'<%@ Page Inherits="Microsoft.SharePoint.WebControls.ClientSidePage" %>\n<html>', "a.aspx")
+
+
+def test_an_old_office_file_that_is_xml_is_named_as_unread():
+    with fails("unreadable", "Save it as"):
+        w.extract(b'<?xml version="1.0"?>\n<?mso-application progid="Excel.Sheet"?>\n<Workbook/>', "a.xls")
 
 
 def test_a_bot_challenge_removes_no_page_and_an_unchanged_page_is_not_called_changed(serve, tmp_path):
@@ -4391,6 +4618,7 @@ def test_arguments_are_taken_as_models_send_them():
         "recency": "week",
     }
     assert all(read({"query": "null", "numResults": absent}) == {"query": "null"} for absent in (None, "", "null", 0))
+    assert read({"query": "x", "include_domains": ["null", None]}) == {"query": "x", "include_domains": []}
     sent = {"url": "u", "max_length": 500.0, "fresh": "True", "timeout": 999, "query": "null"}
     assert w.TOOLS["web_fetch"].read(sent) == {"url": "u", "max_length": 500, "fresh": True, "timeout": 120}
     for wrong in (
@@ -4837,6 +5065,19 @@ def test_a_manual_is_indexed_and_then_searched_and_read_with_the_site_stopped(of
         ).returncode
         == 0
     )
+
+
+@pytest.mark.slow
+def test_real_manuals_are_searched_and_read_over_http_letter_for_letter(start, tmp_path):
+    pages = {f"{manual}/{path.name}": path for manual in MANUALS for path in manual_pages(manual, 3)}
+    library(tmp_path, {name: path.read_bytes() for name, path in pages.items()})
+    server = Http(start, "--index", tmp_path / "i.db", "--max-chars", 10**6)
+    for name, path in pages.items():
+        blocks = witnessed_blocks(path.read_bytes(), MANUALS[name.partition("/")[0]][1])
+        sought = max((block for block in blocks if len(block) < 300), key=len)
+        url = (tmp_path / "docs" / name).as_uri()
+        assert url in text_of(server.ask(call("web_search", query=sought)))
+        assert sought in single_spaced(rendered(page_text(text_of(server.ask(call("web_fetch", url=url))))))
 
 
 SCENARIOS = {

@@ -1337,7 +1337,6 @@ SIGN_OUT = (
 SIGN_OUT_NAME = pattern(rf"(?i)(?:\w+:)?(?:[a-z\d]+[._-]|user|do)?(?:{SIGN_OUT})(?:[_-]?all)?|sign[_-]?off")
 FILE_ENDING = pattern(r"(?is)(?:\.(?:php|action|aspx?|jsp|do|cgi|html?))?(?:;.*)?$")
 URL_WORD = pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-WORD_JOINT = pattern(r"[-+]|%20")
 RECORD_ID = pattern(r"(?=.*\d)[\da-f-]+")  # a number or a hash
 
 
@@ -1348,14 +1347,14 @@ def url_parts(url: str) -> tuple[Texts, list[Pair]]:
     return names, parse_qsl(query.replace(";", "&"), True)
 
 
-def is_order(name: str, verbs: WordSet) -> bool:
-    """Whether a name is one of the verbs, alone or with one more word, as in deleteItem or item_delete."""
+def is_order(name: str) -> bool:
+    """Whether a name is a changing verb, alone or with one more word, as in deleteItem or item_delete."""
     words = [word.lower() for word in URL_WORD.findall(name)]
-    return len(words) <= 2 and not verbs.isdisjoint(words)
+    return len(words) <= 2 and not CHANGING_VERBS.isdisjoint(words)
 
 
-def gives_order(url: str, verbs: WordSet) -> bool:
-    """Whether one of the verbs is a URL's command, or stands beside an id: ?do=delete, /5/delete, /delete?id=5."""
+def gives_order(url: str) -> bool:
+    """Whether a changing verb is a URL's command, or stands beside an id: ?do=delete, /5/delete, /delete?id=5."""
     names, parameters = url_parts(url)
     *_, before, last = "", "", *names
     orders = [value for name, value in parameters if COMMAND_NAME.fullmatch(name)]
@@ -1364,8 +1363,8 @@ def gives_order(url: str, verbs: WordSet) -> bool:
         orders += [last, *(value for _, value in parameters)]
     if RECORD_ID.fullmatch(last):
         orders.append(before)
-    follows_id = RECORD_ID.fullmatch(before) and last.lower() in verbs  # /5/delete-branch is the title of a post
-    return bool(follows_id) or any(is_order(order, verbs) for order in orders)
+    follows_id = RECORD_ID.fullmatch(before) and last.lower() in CHANGING_VERBS  # /5/delete-branch is a post's title
+    return bool(follows_id) or any(map(is_order, orders))
 
 
 def is_action(url: str) -> bool:
@@ -1375,7 +1374,7 @@ def is_action(url: str) -> bool:
         if ONE_TIME_TOKEN.match(name) or (COMMAND_NAME.fullmatch(name) and not SHOWING_COMMAND.fullmatch(value)):
             return True
     routes = [*names[-1:], *(text.rpartition("/")[2] for parameter in parameters for text in parameter)]
-    return any(map(SIGN_OUT_NAME.fullmatch, routes)) or gives_order(url, CHANGING_VERBS)
+    return any(map(SIGN_OUT_NAME.fullmatch, routes)) or gives_order(url)
 
 
 # A key is known by its name. It also has a digit or mixed case, unlike the YOUR_TOKEN of a manual.
@@ -1734,9 +1733,8 @@ class Network:
         return bool(shows_certificate or self.operator_headers(url))
 
     def objection(self, url: str) -> str:
-        """Why a URL must not be requested, or ''. Without a login, a command or a token only shows a public page."""
-        without_titles = WORD_JOINT.sub("", url)  # the topic /delete-account/48 is no command
-        if gives_order(without_titles, DESTROYING_VERBS) or (self.has_login(url) and is_action(url)):
+        """Why a URL must not be requested, or ''. Without a login we have no more rights than any visitor."""
+        if self.has_login(url) and is_action(url):
             return "the URL has a command, a token or a sign-out, and this tool only reads. Use the page's plain URL."
         return ""
 
@@ -1896,11 +1894,13 @@ BLOCK_TAGS = HEADINGS.keys() | word_set(
     "form header hgroup hr legend li main menu nav ol p pre search section summary table tbody td tfoot th thead tr ul"
 )
 CELLS = ("td", "th")
+TABLE_PARTS = word_set("table caption thead tbody tfoot tr td th")
 CODE_TAGS = word_set("code kbd samp tt pre")
 CONTROLS = word_set("a button label")
 VERBATIM = "verbatim"  # our own tag, for a formula or a mark that Markdown must not escape
 BREAK = "\0"  # stands for <br> while white space is folded
 GAP = "\1"  # the edge of a box within a line: a space, unless punctuation is beside it
+EDGES = " \t\n\r\f\xa0\u2002\u2003\u2009\u200b\u202f\u3000" + BREAK + GAP  # what shows nothing beside a text
 ATTRIBUTE = pattern(r"""([^\s=/]+)(?:\s*=\s*(?:"([^"]*)"|'([^']*)'|(\S*))|)""")
 CLOSED_REFERENCE = pattern(r"&#?\w{1,32};")  # without its ; the copy in ?a=1&copy=2 would be a copyright sign
 ENDLESS_NUMBER = pattern(r"&#[0-9]{12,}")  # int() refuses very long ones
@@ -2033,7 +2033,6 @@ WRAP_IN_IDEOGRAPHS = pattern(rf"\n(?<={IDEOGRAPH}\n)[ \t]*(?={IDEOGRAPH})")  # t
 IDLE_GAP = pattern(r"\x01(?<!\x01\x01)(?:(?<=[(\[“„‘$€£¥]\x01)\x01*|\x01*(?=[,;:!?)\]”’%]|\.(?![^\W\d])))")
 OWN_MARKS = "\0\1\2\3\4\5\6\7\16\17"  # these stand for things of ours, so they are removed from what is read
 UNSEEN_IN_TEXT = pattern(INVISIBLE.pattern.replace(r"\x00-\x08\x0b\x0e", r"\x08\x0b\x10"))
-PERMALINK_SIGNS = word_set("¶ # § 🔗")
 BLANK_LINES = pattern(r"\n{3,}")
 # Highlighters and themes name the parts of a listing that are not code.
 GUTTER = pattern(r"(?i)gutter|line-?n(?:o|um)|\blnt?\b|blob-num|select-none|user-select: ?none|unselectable")
@@ -2045,7 +2044,20 @@ LINE_CLASS = pattern(r"""class=["']?(?:code-)?line(?:["' ]|$)""")
 Speller = Callable[[Node], Any]  # gives other text for an element, or None
 
 
-def gather_text(items: Iterable[Item], pieces: Texts, spell: Speller | None = None) -> int:
+def is_at_edge(node: Node, run: Sequence[Item]) -> bool:
+    """Whether no word comes before it in a run, or none after it."""
+    edges = (takewhile(lambda item: item is not node, side) for side in (run[:4], run[:-5:-1]))
+    return any(len(items := list(edge)) < 4 and not element("span", items).has_text() for edge in edges)
+
+
+def is_permalink(link: Node, run: Sequence[Item]) -> bool:
+    """Amid other text, a # or a § is a word of it."""
+    sign = visible(link.text().strip(EDGES))
+    is_mark = sign in ("¶", "🔗") or (sign in ("#", "§") and is_at_edge(link, run))
+    return is_mark and "#" in link.get("href")
+
+
+def gather_text(items: Sequence[Item], pieces: Texts, spell: Speller | None = None) -> int:
     """Add the text of inline content to `pieces`, and return how much of it is in links and buttons."""
     linked = 0
     for item in items:
@@ -2056,13 +2068,12 @@ def gather_text(items: Iterable[Item], pieces: Texts, spell: Speller | None = No
         elif item.tag == "br":
             pieces.append(BREAK)
         elif item.tag in CONTROLS:
+            if "#" in item.source and is_permalink(item, items):
+                continue
             start = len(pieces)
             gather_text(item.children, pieces, spell)
-            text = "".join(pieces[start:]).strip()
-            if len(text) < 3 and visible(text) in PERMALINK_SIGNS and "#" in item.get("href"):
-                del pieces[start:]
-            elif item.tag != "a" or "href" in item.source.lower():
-                linked += len(text)
+            if item.tag != "a" or "href" in item.source.lower():
+                linked += len("".join(pieces[start:]).strip())
             if item.tag != "a":
                 pieces.append(GAP)
         elif item.is_block:
@@ -2092,7 +2103,7 @@ def fold_space(text: str) -> str:
 
 def raw_text(items: Iterable[Item], spell: Speller | None = None) -> str:
     pieces: Texts = []
-    gather_text(items, pieces, spell)
+    gather_text(list(items), pieces, spell)
     return "".join(pieces)
 
 
@@ -2317,6 +2328,38 @@ def spell_input(node: Node, parent: Node) -> None:
         rewrite(node, "code", node.get("value"))
 
 
+TICK_ATTRIBUTES = ("aria-checked", "data-checked", "data-task-state", "data-inline-task-id")
+TICKED = word_set("true done checked checkbox-on")
+
+
+def spell_tick(node: Node, parent: Node) -> None:
+    """A task whose tick a style sheet draws: the list item itself, or an empty box at the start of its text."""
+    states = " ".join(map(node.get, ("class", *TICK_ATTRIBUTES))).lower().split()
+    mark = "[ ] " if TICKED.isdisjoint(states) else "[x] "
+    if node.tag == "li" and not node.text().lstrip().startswith(("[x]", "[ ]")):
+        while node.is_block and (inner := node.elements()) and inner[0].is_block and not leads_with_text(node):
+            node = inner[0]
+        node.children.insert(0, mark)
+    elif parent.tag in HOLDS_TICKS and "checkbox" in node.source and node.tag != "input" and not node.has_text():
+        rewrite(node, "span", mark)
+
+
+def leads_with_text(node: Node) -> bool:
+    return isinstance(node.children[0], str) and bool(node.children[0].strip())
+
+
+def spell_emoji(node: Node, parent: Node) -> None:
+    """Wikis give many emoji one description, and keep the sign itself in another attribute."""
+    names = map(node.get, ("data-emoji-fallback", "data-emoji-shortname", "alt"))
+    if node.tag == "img":
+        rewrite(node, "span", next((visible(name) for name in names if name and not name.startswith("\\u")), ""))
+
+
+def spell_time(node: Node, parent: Node) -> None:
+    if not node.has_text():
+        node.children = [visible(node.get("datetime"))]
+
+
 def spell_picture(node: Node, parent: Node) -> None:
     """One that a style sheet or a script draws has only its label."""
     if node.tag not in ("img", "svg") and not node.children and node.get("aria-label"):
@@ -2377,7 +2420,7 @@ NOT_IN_CODE = (*HEADINGS, "p", "pre", "table", "ul", "img")
 
 
 def take_as_code(node: Node, parent: Node) -> None:
-    """Whatever is set as code and has several lines becomes a listing. Two spans of code do not run together."""
+    """Whatever is set as code and has several lines becomes a listing."""
     if node.tag in ("pre", *CELLS, "table", "tbody", "tr", "li") or (node.elements() and node.find(*NOT_IN_CODE)):
         return
     is_named = node.tag == "div" and not node.find("a") and ("code" in node.source or "whitespace-pre" in node.source)
@@ -2388,12 +2431,30 @@ def take_as_code(node: Node, parent: Node) -> None:
         take_as_listing(node, parent)
     elif (is_named or keeps_space) and "\n" in node.text().strip():
         take_as_listing(node, parent)
-    elif node.tag in CODE_TAGS and getattr(parent.children[-2:][0], "tag", "") in CODE_TAGS:
-        parent.children.insert(-1, GAP)
 
 
 def take_as_listing(node: Node, parent: Node) -> None:
     rewrite(node, "pre", *node.children)
+
+
+def keep_lines(node: Node, parent: Node) -> None:
+    """Its line ends show, and so do those of all inside it that does not say otherwise."""
+    if node.tag != "pre":
+        node.children = [item.replace("\n", BREAK) if isinstance(item, str) else item for item in node.children]
+        for child in node.elements():
+            if "lines" not in child.traits and "white-space" not in child.source:
+                keep_lines(child, node)
+
+
+ARIA_TAGS = by_word(
+    {"table": "table grid treegrid", "tr": "row", "td": "cell gridcell", "th": "columnheader rowheader"}
+)
+
+
+def take_role(node: Node, parent: Node) -> None:
+    """A part of a table that is made of other elements."""
+    if node.tag not in TABLE_PARTS:
+        rewrite(node, ARIA_TAGS.get(node.get("role"), node.tag), *node.children)
 
 
 Spelling = Callable[[Node, Node], None]
@@ -2401,6 +2462,8 @@ SPELLINGS: dict[str, Spelling] = {
     "shrunk": drop_shrunk,
     "code": take_as_code,
     "listing": take_as_listing,
+    "lines": keep_lines,
+    "table part": take_role,
     "block": set_as_block,
     "row": set_children_apart,
     "apart": set_apart,
@@ -2413,6 +2476,9 @@ SPELLINGS: dict[str, Spelling] = {
     "quote": partial(enclose, "“", "”"),
     "aside": partial(enclose, "(", ")"),
     "input": spell_input,
+    "tick": spell_tick,
+    "emoji": spell_emoji,
+    "time": spell_time,
     "picture": spell_picture,
     "drawing": spell_drawing,
     "email": spell_email,
@@ -2428,6 +2494,7 @@ TAG_TRAITS = by_word(
         "quote": "q",
         "aside": "rt",
         "input": "input",
+        "time": "time",
         "block": "option",
         "drawing": "svg",
     }
@@ -2435,6 +2502,7 @@ TAG_TRAITS = by_word(
 STYLE_TRAITS = {
     "shrunk": pattern(r";font-size:0(?:\.0+)?[a-z%]*;"),
     "code": pattern(r";white-space:pre;|;font(?:-family)?:[^;]*(?:mono(?:space)?\b|courier|consolas|menlo)"),
+    "lines": pattern(r";white-space(?:-collapse)?:(?:pre|break-spaces)"),
     "struck": pattern(r";text-decoration[a-z-]*:[^;]*line-through"),
     "script": pattern(
         r";vertical-align:su[bp]|^(?=.*;font-size:).*;(?:vertical-align:(?:top|text-top|[1-9]\d%)|top:-)"
@@ -2458,6 +2526,9 @@ CLASS_TRAITS = by_word(
         "spoken": "sr-only visually-hidden visuallyhidden screen-reader-text",
         "tabpanel": "tabbed-block sd-tab-content",  # tabs made of radio buttons have no roles
         "email": "__cf_email__",
+        "lines": "whitespace-pre-wrap whitespace-pre-line whitespace-break-spaces",
+        "tick": "checked unchecked checkbox-on checkbox-off",
+        "emoji": "emoji emoticon",
     }
 )
 ROLE_TRAITS = by_word(
@@ -2466,13 +2537,16 @@ ROLE_TRAITS = by_word(
         "tabpanel": "tabpanel",
         "formula": "math",
         "picture": "img",
-        "apart": "cell gridcell columnheader rowheader",
+        "table part": " ".join(ARIA_TAGS),
     }
 )
 
 OPENERS = ("aria-controls", "data-target", "data-bs-target", "popovertarget", "aria-expanded")
-ATTRIBUTE_TRAITS = by_word({"formula": " ".join(TEX_ATTRIBUTES), "opener": " ".join(OPENERS)})
-INVISIBLE_STYLE = pattern(r";display:none;|;visibility:(?:hidden|collapse);|;(?:left|top|text-indent):-(?:\d{4}|999)")
+ATTRIBUTE_TRAITS = by_word(
+    {"formula": " ".join(TEX_ATTRIBUTES), "opener": " ".join(OPENERS), "tick": " ".join(TICK_ATTRIBUTES)}
+)
+INVISIBLE_STYLE = pattern(r";display:none;|;visibility:(?:hidden|collapse);")
+OFF_SCREEN = pattern(r";(?:left|top|text-indent):-(?:\d{4}|999)")
 NO_EXTENT = pattern(r";(?:max-)?(?:height|width):[01](?:px)?;")
 NO_OPACITY = pattern(r";opacity:0(?:\.0+)?%?;")
 FADES_IN = pattern("transform|transition|animat|data-w-id")
@@ -2490,8 +2564,13 @@ OPENS_BESIDE = pattern(
 TRAIT_WORDS = SWITCHED_OFF.union(map(str.lower, CLASS_TRAITS), ATTRIBUTE_TRAITS, word_set("style role for"))
 
 
+def is_off_screen(style: str) -> bool:
+    """Whether a style hides from the eye, but not from a screen reader."""
+    return bool(OFF_SCREEN.search(style) or (NO_EXTENT.search(style) and ";overflow:hidden;" in style))
+
+
 def hides(style: str, source: str) -> bool:
-    if NO_EXTENT.search(style) and ";overflow:hidden;" in style:
+    if is_off_screen(style):
         return True
     if ";color:transparent;" in style and "clip" not in source:  # else the letters are filled with a gradient
         return True
@@ -2715,10 +2794,12 @@ class TreeBuilder(HTMLParser):
 
     def heed_traits(self, node: Node, traits: Names) -> bool:
         """Note what its attributes say, and tell whether they let it be seen."""
-        if "spoken" in traits and not self.nearest(CELLS) and node.tag not in CELLS:
-            self.open[-1].children.append(GAP)  # it is for screen readers alone, but in a table it may name an icon
+        is_table_part = node.tag in TABLE_PARTS or "table part" in traits
+        if "spoken" in traits and not is_table_part and not self.is_in_cell():
+            self.open[-1].children.append(GAP)  # it is for screen readers alone, but in a table it names the figures
             return False
-        if "hidden" in traits and node.tag != "main" and not self.can_be_opened(node):
+        is_hidden = "hidden" in traits and not (is_table_part and is_off_screen(node.style()))
+        if is_hidden and node.tag != "main" and not self.can_be_opened(node):
             self.document.found["hidden"].append(node)
             if node.tag in CELLS and "visibility" in node.source:  # it still takes its column
                 self.open[-1].children.append(Node("td"))
@@ -2728,6 +2809,9 @@ class TreeBuilder(HTMLParser):
         if "opener" in traits:
             self.note_opener(node)
         return True
+
+    def is_in_cell(self) -> bool:
+        return self.nearest((*CELLS, "caption")) > 0 or any("table part" in outer.traits for outer in self.open[-3:])
 
     def is_exception(self, node: Node) -> bool:
         """Whether an element is seen, though those of its tag mostly are not."""
@@ -2904,7 +2988,6 @@ def parse_html(html: str, url: str, deadline: Deadline, options: FetchOptions = 
 # text is written, block by block.
 
 WHOLE_TAGS = word_set("pre table") | HEADINGS.keys()
-ROW_GROUPS = word_set("thead tbody tfoot form")
 MAX_PLAIN_CELL = 600  # characters; a table with many longer cells and no header is taken for layout
 ICON_NAME = pattern(r"\b(?:check(?:mark)?|tick|yes|no(?=\.)|times|cross|xmark)\b(?!-(?:in|out))")
 LIST_STYLES = {"lower-alpha": "a", "upper-alpha": "A", "lower-roman": "i", "upper-roman": "I"}
@@ -2965,10 +3048,24 @@ def list_markers(node: Node) -> dict[Node, str]:
     return markers
 
 
+def parts_in(node: Node, tags: Names) -> Iterator[Node]:
+    """A table's rows, or a row's cells, through whatever wraps them."""
+    for child in node.elements():
+        if child.tag in tags:
+            yield child
+        elif child.tag not in ("table", *CELLS):
+            yield from parts_in(child, tags)
+
+
 def table_rows(node: Node) -> list[list[Node]]:
     groups = sorted(node.elements(), key=lambda group: (group.tag != "thead", group.tag == "tfoot"))
-    rows = [row for group in groups for row in (group.elements() if group.tag in ROW_GROUPS else [group])]
-    return [cells for row in rows if (cells := [cell for cell in row.elements() if cell.tag in CELLS])]
+    rows = parts_in(element("table", groups), ["tr"])
+    return [cells for row in rows if (cells := list(parts_in(row, CELLS)))]
+
+
+def ink(node: Node) -> int:
+    """How many of an element's characters show."""
+    return len("".join(node.text().split()).replace(GAP, "").replace(BREAK, ""))
 
 
 def holds_data(node: Node, rows: list[list[Node]]) -> bool:
@@ -2976,9 +3073,8 @@ def holds_data(node: Node, rows: list[list[Node]]) -> bool:
     if len(rows) < 2 or max(map(len, rows)) < 2 or node.get("role") in ("presentation", "none"):
         return False
     cells = [cell for row in rows for cell in row]
-    sizes = [len("".join(cell.text().split())) for cell in cells]
-    captions = "".join(child.text() for child in node.elements() if child.tag == "caption")
-    if len("".join(node.text().split())) > sum(sizes) + len("".join(captions.split())):
+    sizes = list(map(ink, cells))
+    if ink(node) > sum(sizes) + sum(ink(child) for child in node.elements() if child.tag == "caption"):
         return False  # a grid would lose the text outside its cells
     if any(cell.tag == "th" for cell in cells):
         return not node.find("h1")
@@ -3023,7 +3119,7 @@ def table_grid(rows: list[list[Node]]) -> list[Items]:
             while column in grid[top]:
                 column += 1
             spans = "span" in cell.source.lower()
-            width = max(1, min(cell.number("colspan", 1), 100)) if spans else 1
+            width = max(1, min(cell.number("colspan", cell.number("aria-colspan", 1)), 100)) if spans else 1
             lines = grid[top : top + (max(0, cell.number("rowspan", 1)) or len(rows))] if spans else [grid[top]]
             size = len(cell.text()) // 50 + sum(1 for _ in cell.descendants()) if spans else 0
             room -= width * len(lines) + (len(lines) - 1) * size
@@ -3754,7 +3850,7 @@ def code_language(box: Box) -> str:
 # html2text would change some characters, so these stand in for them until it is done.
 ESCAPE = "\2"  # a backslash that is left out again if the whole block shows that it is not needed
 SHIELDS = {"\\": "\3", "&": "\4", "<": "\5", " ": "\6"}
-SLOT = "\7"  # a link, an image or code, whose HTML is filled in once the text around it has been escaped
+SLOT = "\7"  # stands around the number of a Slot, which is filled in once the text around it has been escaped
 EMPHASIS = by_word({"\16": "b strong", "\17": "i em"})  # each stands at both ends of its text
 EMPHASIZED = pattern(r"(?s)([\016\017])(.*?)\1")
 MAY_BE_EMPHASIZED = pattern(r"(?<!\S)[\016\017][^*\n\016\017]+[\016\017](?![^\s.,;:!?)])")
@@ -3773,7 +3869,6 @@ PAIRED_BRACKETS = pattern(r"[^][]*(?:\[[^][]*\][^][]*)*")
 CLOSING_HASHES = pattern(r"(?<![^ ])(?=#+$)")
 UNUSABLE_LINK = pattern(r"(?i)(?:javascript|vbscript|data|blob):|//\[")
 UNSAFE_IN_LINK = pattern(r"[\s()<>\\`\"\x00-\x1f]|(?<!//)\[|\](?![:/])")
-EDGES = " \t\n\r\f\xa0\u2002\u2003\u2009\u200b\u202f\u3000" + BREAK + GAP
 
 
 def in_place_of(text: str, mark: str) -> str:
@@ -3819,10 +3914,35 @@ def emphasis_html(found: RegexMatch) -> str:
     return f"<{tag}>{found[2]}</{tag}><a></a>"
 
 
-def code_span(node: Node) -> str:
-    lines = code_text(node) if node.tag == "pre" else plain_text(node.children)
-    padded = (f" {line} " if "`" in line else line for line in lines.split("\n") if line)
+def code_span(code: str) -> str:
+    padded = (f" {line} " if "`" in line else line for line in code.split("\n") if line)
     return "<br>".join(shielded(backticks(line, 1) + line + backticks(line, 1)) for line in padded)
+
+
+class Slot(NamedTuple):
+    """What an element is written as: the HTML of a link, an image or a formula, or else the text of some code."""
+
+    text: str
+    is_code: bool = False
+
+
+def filled_in(text: str, slots: Sequence[Slot]) -> str:
+    """Put each slot's HTML where its number stands. Spans of code that touch become one, as Markdown needs."""
+    first, *rest = text.split(SLOT)
+    pieces = [first]
+    code = ""
+    for number, following in zip(rest[::2], rest[1::2]):
+        slot = slots[int(number)]
+        if slot.is_code:
+            code += slot.text
+        else:
+            if not code and pieces[-1].endswith("!") and slot.text.startswith("<a"):  # that would make it an image
+                pieces[-1] = pieces[-1][:-1] + ESCAPE + "!"
+            following = slot.text + following
+        if following:
+            pieces.append(code_span(code) + following if code else following)
+            code = ""
+    return "".join([*pieces, code_span(code)] if code else pieces)
 
 
 class MarkdownWriter(TextWriter):
@@ -3883,42 +4003,37 @@ class MarkdownWriter(TextWriter):
         """Inline content as HTML that has nothing but links, images, emphasis and line breaks."""
         if len(items) == 1 and isinstance(items[0], str):  # as half of all are
             return shielded(escaped(fold_space(items[0]), is_label)).replace("\n", "<br>")
-        slots: Texts = []
+        slots: list[Slot] = []
         text = fold_space(raw_text(items, partial(self.spell, slots, is_label)))
         for mark in ("\16", "\17"):  # join what an editor has split
             text = text.replace(mark + mark, "").replace(f"{mark} {mark}", " ")
         text = escaped(EMPHASIZED.sub(safe_emphasis, text), is_label)
-        first, *rest = EMPHASIZED.sub(emphasis_html, shielded(text)).replace("\n", "<br>").split(SLOT)
-        pieces = [first]
-        for slot, following in zip(slots, rest):
-            if pieces[-1].endswith("!") and slot.startswith("<a"):  # that would make it an image
-                pieces[-1] = pieces[-1][:-1] + ESCAPE + "!"
-            elif pieces[-1].endswith("`") and slot.startswith("`"):
-                pieces.append(" ")
-            pieces.append(slot + following)
+        html = filled_in(EMPHASIZED.sub(emphasis_html, shielded(text)).replace("\n", "<br>"), slots)
         # html2text adds a space before emphasis, unless it sees one there.
-        return "".join(pieces).replace("\6<b>", " <b>").replace("\6<i>", " <i>")
+        return html.replace("\6<b>", " <b>").replace("\6<i>", " <i>")
 
-    def spell(self, slots: Texts, is_label: bool, node: Node) -> str | None:
+    def spell(self, slots: list[Slot], is_label: bool, node: Node) -> str | None:
         """What stands for an element in the text, if not just its content. Links and emphasis do not nest."""
         tag = node.tag
         if tag in EMPHASIS and not is_label:
             text = raw_text(node.children, partial(self.spell, slots, is_label)).replace("\16", "").replace("\17", "")
             core = text.strip(EDGES)
             return in_place_of(text, core and EMPHASIS[tag] + core + EMPHASIS[tag])
-        html = ""
-        if (tag == "a" or tag in CODE_TAGS) and not is_label:
-            html = self.link(node)
-        if tag in CODE_TAGS:
-            html = html or code_span(node)
-        elif tag == "img":
-            html = self.image(node)
-        elif tag == VERBATIM:
-            html = shielded(plain_text(node.children))
-        if not html:
+        if not (slot := self.slot(node, is_label)) or not slot.text:
             return None
-        slots.append(html)
-        return BREAK + SLOT + BREAK if node.is_block else in_place_of(raw_text(node.children), SLOT)
+        slots.append(slot)
+        mark = f"{SLOT}{len(slots) - 1}{SLOT}"
+        return BREAK + mark + BREAK if node.is_block else in_place_of(raw_text(node.children), mark)
+
+    def slot(self, node: Node, is_label: bool) -> Slot | None:
+        tag = node.tag
+        if (tag == "a" or tag in CODE_TAGS) and not is_label and (html := self.link(node)):
+            return Slot(html)
+        if tag in CODE_TAGS:
+            return Slot(code_text(node) if tag == "pre" else plain_text(node.children), is_code=True)
+        if tag == "img":
+            return Slot(self.image(node))
+        return Slot(shielded(plain_text(node.children))) if tag == VERBATIM else None
 
     def link(self, node: Node) -> str:
         """The HTML for a link, or for code that is all one link. '' if it needs no address."""
@@ -3966,7 +4081,7 @@ def write_blocks(writer: TextWriter, layout: Layout, kept: Kept) -> str:
             if around[number] and around[number + 1]:
                 writer.write(aside)
             elif around[number + 1]:
-                writer.write(Block(aside.box, [Node("span", n.source) for n in aside.items if isinstance(n, Node)], ""))
+                writer.note_anchors(aside.items)
         if number < len(kept) and kept[number]:
             writer.write(layout.blocks[number])
     return "".join(writer.pieces)
@@ -4168,13 +4283,20 @@ class Package:
         self.deadline = deadline
         self.room = MAX_FILE
 
+    def find(self, folder: str, reference: str) -> str:
+        """The part that a reference leads to from a folder, or '' if the file lacks it."""
+        part = posixpath.normpath(posixpath.join("/", folder, reference))[1:]
+        return part if unquote(part).lower() in self.names else ""
+
     def read(self, part: str) -> bytes:
         with damaged_by(KeyError):
             entry = self.archive.getinfo(self.names[unquote(part).lower()])
         if entry.flag_bits & 1:
             raise locked()
         self.room -= entry.file_size
-        if self.room < 0 or entry.compress_type not in (0, 8):  # zipfile cannot bound the other methods
+        if entry.compress_type not in (0, 8):  # zipfile cannot bound the other methods
+            raise WebSearchError("unreadable", "It is packed as no office program packs its files. Save it again.")
+        if self.room < 0:
             raise WebSearchError("too_large", f"It unpacks to over {MAX_FILE // MB} MB. Split it into smaller files.")
         self.deadline.reserve(4 * entry.file_size)
         with damaged_by(*self.errors), self.archive.open(entry) as stream:
@@ -4186,14 +4308,12 @@ class Package:
 
     def relations(self, part: str) -> Lookup:
         """Where a part's relationships lead, by their id, and by their type for the first of each."""
-        folder, slash, name = part.rpartition("/")
-        listing = f"{folder}{slash}_rels/{name}.rels"
+        folder, _, name = part.rpartition("/")
         targets = {}
-        for row in self.tree(listing if unquote(listing).lower() in self.names else ""):
+        for row in self.tree(self.find(folder, f"_rels/{name}.rels")):
             target = row.get("Target", "")
             if row.get("TargetMode") != "External":
-                target = posixpath.normpath(posixpath.join("/", folder, target))[1:]
-                target = target if unquote(target).lower() in self.names else ""
+                target = self.find(folder, target)
             targets[row.get("Id", "")] = target
             targets.setdefault(row.get("Type", "").rpartition("/")[2], target)
         return targets
@@ -4500,20 +4620,19 @@ class OpenXmlReader(XmlReader):
         return self.inside(xml)
 
     def on_p(self, xml: Element) -> Items:
-        """A paragraph of a shape. Its numbers start again after one that has none."""
+        """A paragraph of a shape. Numbers start again after one that has none, unless it is indented under an item."""
         depth = integer(value_at(xml, "pPr", "lvl"))
         if not (children := self.inside(xml)):
             return []
-        kind = value_at(xml, "pPr/buAutoNum", "type")
-        level = Level(
-            SLIDE_NUMBERS.get(kind[:7], "1"), f"%{depth + 1}.", integer(value_at(xml, "pPr/buAutoNum", "startAt"), 1)
-        )
-        number = next_label(self.counts[""], {depth: level}, depth)
-        if not kind:
-            del self.counts[""][depth]
-            is_bulleted = has(xml, "pPr/buChar") or (self.has_bullets and not has(xml, "pPr/buNone"))
-            number = "-" if is_bulleted else ""
-        return paragraph(children, "p", number, depth)
+        counts = self.counts[""]
+        if (numbering := child_at(xml, "pPr/buAutoNum")) is not None:
+            style = SLIDE_NUMBERS.get(numbering.get("type", "")[:7], "1")
+            level = Level(style, f"%{depth + 1}.", integer(numbering.get("startAt"), 1))
+            return paragraph(children, "p", next_label(counts, {depth: level}, depth), depth)
+        is_bulleted = has(xml, "pPr/buChar") or (self.has_bullets and not has(xml, "pPr/buNone"))
+        if is_bulleted or not integer(value_at(xml, "pPr", "marL")):
+            self.counts[""] = {outer: count for outer, count in counts.items() if outer < depth}
+        return paragraph(children, "p", "-" if is_bulleted else "", depth)
 
     def on_r(self, xml: Element) -> Items:
         """A run of a shape's text."""
@@ -4869,11 +4988,11 @@ class SheetsReader(OpenXmlReader):
 
     def finished(self, part: str) -> Iterator[Element]:
         """A sheet's rows and merges, each let go as soon as it has ended, since a sheet can be very long."""
-        root: Iterable[Element] = ()
         for root in growing_xml(self.package.read(part), self.deadline):
             for group in root:
-                yield from map(without_namespaces, group[:-1])
-                del group[:-1]
+                ended = len(group) - 1 if group is root[-1] else len(group)  # the very last may still be growing
+                yield from map(without_namespaces, group[:ended])
+                del group[:ended]
         yield from (without_namespaces(last) for group in root for last in group)
 
     def cells(self, row: Element) -> Cells:
@@ -4924,6 +5043,8 @@ class OpenDocumentReader(XmlReader):
         self.properties = cache(self.read_properties)
         self.lists: list[tuple[str, Counts]] = []  # the style and the counts of each open list
         self.slides = 0
+        self.holders: dict[Element, Element] = {}  # the shape or cell that each list of this slide stands in
+        self.last_levels: dict[int, Level | None] = {}  # how the last item at each depth was marked
         items = [item for body in content.findall("body/*") for item in self.convert(body)] + self.footnotes
         if has(content, "body/text"):
             margins = [xml for xml in common.findall("master-styles/*/*") if xml.tag.startswith(("header", "footer"))]
@@ -4981,28 +5102,40 @@ class OpenDocumentReader(XmlReader):
         return paragraph(self.on_span(xml), f"h{min(rank, 6)}", label)
 
     def on_list(self, xml: Element) -> Items:
-        """Its counts are kept under its id and its style, since a later list may continue it by either."""
         style, counts = self.lists[-1] if self.lists else ("", {})
         style = attribute(xml, "style-name") or style
         if not self.lists:
-            continues = self.slides or attribute(xml, "continue-numbering") == "true"
-            counts = self.counts.get(attribute(xml, "continue-list") or (continues and "style " + style) or None, {})
-            self.counts[attribute(xml, "id")] = self.counts["style " + style] = counts
+            counts = self.counts[self.holders[xml]] if xml in self.holders else self.continued(xml, style)
         depth = len(self.lists)
         levels = self.levels(self.styles.get(style, ()))
         self.lists.append((style, counts))
         items: Items = []
         for entry in self.deadline.each(xml):
             is_counted = entry.tag == "list-item" and len(entry) and entry[0].tag != "list"
+            if is_counted and self.slides:
+                self.restart_unless_alike(counts, depth, levels.get(depth))
             label = self.label(entry, counts, levels, depth) if is_counted else ""
             first, *rest = element("div", self.inside(entry)).elements() or [Node("p")]
             items += [*paragraph(first.children, first.tag, label, depth), *rest] if label else [first, *rest]
         self.lists.pop()
         return items
 
+    def continued(self, xml: Element, style: str) -> Counts:
+        """A list's counts are kept under its id and its style, since a later list may continue it by either."""
+        earlier = attribute(xml, "continue-list")
+        if not earlier and attribute(xml, "continue-numbering") == "true":
+            earlier = "style " + style
+        counts = self.counts[earlier] if earlier else {}
+        self.counts[attribute(xml, "id")] = self.counts["style " + style] = counts
+        return counts
+
+    def restart_unless_alike(self, counts: Counts, depth: int, level: Level | None) -> None:
+        """On a slide, numbers run on through all lists of one shape, until an item is marked in another way."""
+        if self.last_levels.get(depth) != level:
+            counts.pop(depth, None)
+        self.last_levels[depth] = level
+
     def on_text_box(self, xml: Element) -> Items:
-        if self.slides:  # there, numbers run on through one box
-            self.counts.clear()
         return [element("div", self.inside(xml))]
 
     def on_s(self, xml: Element) -> Items:
@@ -5069,6 +5202,7 @@ class OpenDocumentReader(XmlReader):
 
     def on_page(self, xml: Element) -> Items:
         self.slides += 1
+        self.holders = {inner: holder for holder in xml.iter() for inner in holder.findall("list")}
         titles = [shape for shape in xml if attribute(shape, "class") == "title"]
         shapes: Items = [element("div", self.convert(shape)) for shape in xml if shape not in titles]
         notes = plain_text(chain(*map(self.inside, xml.findall("notes/*"))))
@@ -5469,6 +5603,7 @@ MARKDOWN_HEADING = pattern(
 )
 TERMINAL_CODE = pattern(r"\x1b(?:\[[\d;?]*[@-~]|\][^\a\x1b\n]*)")
 NOT_IN_SLUG = pattern(r"[^\w -]")
+STORED_FILE = pattern(r"(;base64,)[A-Za-z0-9+/=]{500,}")  # a picture in a data: address would fill the reply
 FRONT_MATTER = pattern(r"(?s)(---|\+\+\+)[ \t\r]*\n(.{0,5000}?)\n\1\s")
 FRONT_MATTER_FIELD = pattern(r"(?im)^(title|date|lang) ?[:=](.*)")
 
@@ -5509,6 +5644,7 @@ def text_page(text: str, url: str, deadline: Deadline, is_markdown: bool = True)
     """Text passes through, less what shows nothing or would command a terminal. Markdown also gets an outline."""
     text = visible(TERMINAL_CODE.sub("", well_formed(text)))
     text = text if "\n" in text else text.replace("\r", "\n")  # as old Macs end their lines
+    text = STORED_FILE.sub(r"\1…", text) if is_markdown else text
     front = FRONT_MATTER.match(text)
     facts = {name.lower(): unquoted(value) for name, value in FRONT_MATTER_FIELD.findall(front[2] if front else "")}
     deadline.reserve(400 * text.count("\n#"))
@@ -5516,9 +5652,9 @@ def text_page(text: str, url: str, deadline: Deadline, is_markdown: bool = True)
     anchors = {}
     uses = Counter[str]()
     for heading in deadline.each(headings):
-        name = slug(heading.text)
-        anchors[f"{name}-{uses[name]}" if uses[name] else name] = heading.start
-        uses[name] += 1
+        if name := slug(heading.text):
+            anchors[f"{name}-{uses[name]}" if uses[name] else name] = heading.start
+            uses[name] += 1
     title = one_line(facts.get("title") or next((heading.text for heading in headings if heading.level == 1), ""))
     page = Page(url, title, text, parse_day(facts.get("date")), headings=headings, anchors=anchors)
     return page._replace(language=one_line(facts.get("lang", ""), 20))
@@ -5528,19 +5664,12 @@ def read_text(reading: Reading, is_markdown: bool = False) -> Page:
     return text_page(reading.text(), reading.response.url, reading.deadline, is_markdown)
 
 
-DATA_ADDRESS = pattern(r"(?<=\()data:[^)\s]+")
-
-
 def notebook_parts(cell: Json, language: str, deadline: Deadline) -> Iterator[str]:
     def listing(lines: Iterable[str], label: str) -> str:
         text = "".join(lines).rstrip()
         return text and f"{backticks(text, 3)}{label}\n{text}\n{backticks(text, 3)}"
 
-    yield (
-        listing(cell["source"], language)
-        if cell["cell_type"] == "code"
-        else DATA_ADDRESS.sub("", "".join(cell["source"]))
-    )
+    yield listing(cell["source"], language) if cell["cell_type"] == "code" else "".join(cell["source"])
     for output in cell.get("outputs", ()):
         data = {kind: "".join(value) for kind, value in output.get("data", {}).items() if kind.startswith("text/")}
         plain = output.get("text") or data.get("text/plain", "")
@@ -5622,11 +5751,18 @@ def read_book(reading: Reading) -> Document:
     package = Package(reading.response.body, reading.deadline)
     part = attribute(package.tree("META-INF/container.xml").find(".//rootfile"), "full-path")
     book = package.tree(part)
-    files = {row.get("id"): urljoin("/" + part, row.get("href"))[1:] for row in book.findall("manifest/item")}
-    encrypted = package.read("META-INF/encryption.xml") if "meta-inf/encryption.xml" in package.names else b""
+    folder = posixpath.dirname(part)
+    files = {row.get("id"): package.find(folder, row.get("href", "")) for row in book.findall("manifest/item")}
+    spine = [files.get(row.get("idref"), "") for row in book.findall("spine/itemref")]
+    if not any(spine):
+        raise WebSearchError("unreadable", "It is damaged: all its chapters are missing. Get another copy.")
+    if missing := spine.count(""):
+        reading.notes.append(f"{missing} of its {len(spine)} parts are missing from the file.")
+    ciphers = package.tree(package.find("META-INF", "encryption.xml")).iter("CipherReference")
+    encrypted = {unquote(package.find("", cipher.get("URI", ""))) for cipher in ciphers}
     chapters = []
-    for name in (files.get(row.get("idref"), "") for row in book.findall("spine/itemref")):
-        if name.encode() in encrypted:
+    for name in filter(None, spine):
+        if unquote(name) in encrypted:
             raise locked()
         reading.deadline.reserve(20 * len(data := package.read(name)))
         chapter = parse_html(decode(data, "", reading.notes), "", reading.deadline)
@@ -5650,8 +5786,12 @@ def read_old_office(reading: Reading) -> Page:
     raise locked() if is_locked else WebSearchError("unreadable", remedy)
 
 
-def read_mailbox(reading: Reading) -> Page:
-    raise WebSearchError("unreadable", "A mailbox (.mbox) is not read. Export its messages as .eml files.")
+def refuse(remedy: str, reading: Reading) -> Page:
+    raise WebSearchError("unreadable", remedy)
+
+
+MAILBOX = "A mailbox (.mbox) is not read. Export its messages as .eml files."
+SITE_PAGE = "A SharePoint page's file is not read, since only SharePoint can show it. Save the page from a browser."
 
 
 def read_pdf(reading: Reading) -> Page:
@@ -5755,7 +5895,8 @@ READERS = {
         read_mail, "mht mhtml", r"(?:[\w-]+: [^\n]*\n\s*){0,9}Content-Type: multipart/related", 15
     ),
     "application/x-ole-storage": Reader(read_old_office, "", r"\xd0\xcf\x11\xe0|\{\\rtf|PK.*ms-excel\.sheet\.binary"),
-    "application/mbox": Reader(read_mailbox, "mbox", r"From \S+ +\w{3} \w{3} [ \d]\d \d\d:"),
+    "application/mbox": Reader(partial(refuse, MAILBOX), "mbox", r"From \S+ +\w{3} \w{3} [ \d]\d \d\d:"),
+    "application/x-aspx": Reader(partial(refuse, SITE_PAGE), "", r".{0,5}<%@.{0,500}Microsoft\.SharePoint"),
     "image/png": Reader(partial(read_image, "image/png"), "", r"\x89PNG\r\n"),
     "image/jpeg": Reader(partial(read_image, "image/jpeg"), "", r"\xff\xd8\xff"),
     "image/gif": Reader(partial(read_image, "image/gif"), "", r"GIF8[79]a"),
@@ -5763,11 +5904,15 @@ READERS = {
 }
 SUFFIXES = {suffix: media for media, reader in READERS.items() for suffix in reader.suffixes.split()}
 SIGNATURES = pattern("(?s)" + "|".join(f"({reader.signature})" for reader in READERS.values()))
+# Files that are text as they stand, though they may start with a tag.
+TEXT_SUFFIXES = word_set("txt csv tsv json yaml yml toml ini log xml rst py jsx tsx vue svelte erb hbs j2 tpl twig")
+TEXT_LABELS = dict.fromkeys(TEXT_SUFFIXES, "text/plain") | {"csv": "text/csv", "tsv": "text/tab-separated-values"}
 BINARY = "application/octet-stream"
 BINARY_BYTE = pattern(r"[\x00-\x08\x0e-\x1a]")
 TEXT_LABEL = pattern(r"text/[\w.+-]{1,40}$|[a-z]+/[\w.+-]{0,40}(?:json|xml|script|yaml|toml)[\w-]{0,9}$")
 HTML_START = pattern(r"(?i)\s*(?:<\?xml[^>]*>\s*|<!--[^>]*>\s*)*<(?:!doctype html|html)[\s>]")
 ANY_TAG_START = pattern(r"(?i)\s*<(?:head|body|title|meta|script|style|div|p|h1|table|form|main|article|a|b|br)[\s>]")
+OLD_OFFICE_XML = pattern(r"(?s)\s*<\?xml.{0,200}<(?:\?mso-application|Workbook xmlns)")
 FEED_START = pattern(r"\s*(?:<\?[^>]*>\s*)*<(?:rss|feed|urlset|sitemapindex)[\s>]")
 
 
@@ -5794,12 +5939,16 @@ def media_type(response: Response) -> str:
     """What the content is, by its first bytes as well as by its label and its name."""
     if signed := SIGNATURES.match(opening_of(response.body)):
         return list(READERS)[(signed.lastindex or 0) - 1]
+    suffix = suffix_of(response.url)
     label = label_of(response)
-    named = SUFFIXES.get(suffix_of(response.url), "")
+    label = TEXT_LABELS.get(suffix, label) if label in ("", BINARY) else label
+    named = SUFFIXES.get(suffix, "")
     opening = response.body[:2048]
     head = opening.decode(declared_codec(opening, response.header("content-type")) or "latin-1", "replace")
     if len(BINARY_BYTE.findall(head)) > len(head) // 50 + 1 or opening.startswith((b"PK\3\4", b"\x1f\x8b")):
         return named if named.startswith("application/") else BINARY
+    if suffix != "xml" and OLD_OFFICE_XML.match(head):
+        return "application/x-ole-storage"
     if label in ("text/html", "application/xhtml+xml"):
         return behind_html_label(response.body, head)
     if "markdown" in label or file_name(response.url) == "llms.txt":
@@ -5876,9 +6025,6 @@ def checked_choice(name: str, value: str, choices: Iterable[str]) -> str:
 
 def checked_options(format: str, full_page: bool) -> FetchOptions:
     return FetchOptions(checked_choice("format", format, FORMATS), bool(full_page))
-
-
-TEXT_SUFFIXES = word_set("txt csv tsv json yaml yml toml ini log xml rst py")  # unmarked bytes are else taken for HTML
 
 
 class Converter:
@@ -6403,6 +6549,8 @@ def best_passages(page: Page, queries: Names, budget: int, job: Deadline, skip: 
     wordings = [Wording(query, lambda term: bool(lines.holders(f" {term} "))) for query in queries]
     ranking = Ranking(page, spans, lines, wordings)
     ranked = ranking.best
+    if 0 < len(ranked) <= skip:
+        raise WebSearchError("invalid", f"skip {skip} is past the end: only {len(ranked)} passages match.")
     found, chosen = ranking.excerpts(ranked[skip:], budget, min(100 if page.headings else 40, budget // 4))
     shown = list(takewhile(chosen.__contains__, ranked[skip:]))
     return Found(
@@ -6418,7 +6566,7 @@ def checked_queries(query: object, also: Any = ()) -> Texts:
     queries = [query, *filter(None, listed(also))][: 1 + MAX_WORDINGS]
     if not all(isinstance(text, str) and len(text) <= MAX_QUERY for text in queries):
         raise WebSearchError("invalid", f"query, and each of also, must be text of at most {MAX_QUERY:,} characters.")
-    return [well_formed(str(text)) for text in queries]
+    return [visible(well_formed(str(text))) for text in queries]
 
 
 def passages(page: Page, query: str, max_length: int = 4000, *, also: Names = ()) -> list[Passage]:
@@ -7212,6 +7360,7 @@ LINE_PADDING = 60  # characters added to each text's length, so that one word al
 EXCERPT_SIZES = (2300, 1200, 700, 200, 150)  # for the first hits; the last size is for all the rest
 STRONG_HIT = 0.8  # of the best score; after the third hit, a weaker one is left out unless a number was asked for
 DAMAGED = "It is damaged or is no index, and was left as it is. Copy it again, or build a new one under another name."
+SIGN_OF_DAMAGE = pattern("no such|decode|vtable|file format|function raised")  # in errors that SQLite does not call so
 DATABASE_REMEDIES = {
     "no such module: fts5": "This Python's SQLite lacks FTS5. Use another Python, such as your distribution's.",
     "unable to open": "This user may not read it. Check its owner and its mode, or run as the user who built it.",
@@ -7232,10 +7381,16 @@ def open_database(path: str, mode: str, address: str = "") -> Iterator[Database]
         with closing(sqlite.connect(address, uri=True, timeout=0, isolation_level=None, check_same_thread=False)) as db:
             yield db
     except sqlite.Error as error:
-        remedy = next((remedy for sign, remedy in DATABASE_REMEDIES.items() if sign in str(error)), DAMAGED)
-        raise WebSearchError(
-            "setup", f"The index {path} cannot be used ({untrusted(str(error), 80)}). {remedy}"
-        ) from None
+        raise database_failure(error, f"The index {path}") from None
+
+
+def database_failure(error: Exception, subject: str) -> WebSearchError:
+    cause = untrusted(str(error), 80)
+    is_damage = type(error) is imported("sqlite3").DatabaseError or SIGN_OF_DAMAGE.search(cause)
+    remedy = next((remedy for sign, remedy in DATABASE_REMEDIES.items() if sign in cause), DAMAGED if is_damage else "")
+    if not remedy:
+        return WebSearchError("internal", f"SQLite refused a request of ours ({cause}). Please report this bug.")
+    return WebSearchError("setup", f"{subject} cannot be used ({cause}). {remedy}")
 
 
 @contextmanager
@@ -7859,9 +8014,9 @@ class IndexProvider(Provider):
                 raise problems[0]
             try:
                 results = IndexSearch(opened, query, self.network.policy, job).results()
-            except imported("sqlite3").Error:
+            except imported("sqlite3").Error as error:
                 if len(opened) > 1:
-                    raise WebSearchError("setup", f"One of {', '.join(self.config.index)}: {DAMAGED}") from None
+                    raise database_failure(error, f"One of {', '.join(self.config.index)}") from None
                 raise
         results.notes += [f"Not all was searched. {error}" for error in problems]
         results.lasting = False  # so that an update shows at once
@@ -8274,7 +8429,6 @@ NOT_PAGES = pattern(
     r"(?i).*\.(?:png|jpe?g|gif|webp|svg|ico|woff2?|ttf|mp[34]|webm|zip|t?gz|bz2|xz|7z|exe|dmg|iso|whl|css|min\.js)"
     r"|.*search[_-]?(?:index|data)\.js(?:on)?"
 )
-FILE_LABELS = SUFFIXES | {"csv": "text/csv", "tsv": "text/tab-separated-values"}
 NOT_A_PAGE = "It is a picture, a recording, an archive, a program or a program's data."
 PRIVATE_KEY = pattern(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:\s|\\n)+(?:Proc-Type|[A-Za-z0-9+/]{60})")
 
@@ -8369,7 +8523,7 @@ class FolderUpdate(Update):
     def read_changed(self, path: str, url: str, below: str, status: os.stat_result) -> Entry:
         if status.st_size > MAX_FILE:
             raise too_large(MAX_FILE)
-        label = FILE_LABELS.get(suffix_of(url), "text/x-any")
+        label = SUFFIXES.get(suffix_of(url), BINARY)  # as a web server would give it
         with open(path, "rb") as file:
             response = Response(url, 200, {"content-type": label}, file.read(status.st_size))
         with reporting_bugs():
@@ -8611,10 +8765,12 @@ class Crawl(Update):
             return ""
         if not self.is_inside(url):
             return f"It is outside {self.folder}."
-        if is_action(url) or OLD_REVISION.search(url) or "***" in url:  # stars stand for a login's key
+        is_listed = page_identity(url) in self.listed
+        judged = "?" + urlsplit(url).query if is_listed else url  # a sitemap vouches for the words in a path
+        if is_action(judged) or OLD_REVISION.search(url) or "***" in url:  # stars stand for a login's key
             return "It is an action, an old version or a sign-out, not a page."
         is_start = not self.folder  # the start page may redirect
-        if is_start or not self.network.has_login(url) or page_identity(url) in self.listed:
+        if is_start or not self.network.has_login(url) or is_listed:
             return ""
         below = self.below(url)
         return "" if matches_any(below, self.folder + below, self.options.include) else NOT_NAMED
@@ -8969,6 +9125,7 @@ RESULTS = 8
 MAX_RESULTS = 20
 FULL_HITS = 5  # pages read for detail="full"
 FULL_SECONDS = 15
+NOT_INDEXED = "that file is not in the index, and the disk is never read. To list a folder, end its URL in /*."
 
 
 def all_failed(errors: Mapping[str, WebSearchError]) -> WebSearchError:
@@ -9084,7 +9241,7 @@ class Client:
         if is_file and problems:
             raise WebSearchError("setup", " ".join(problems))
         if is_file:
-            raise WebSearchError("refused", "Refused: that file is not in the index, and the disk is never read.")
+            raise WebSearchError("refused", f"Refused: {NOT_INDEXED}")
         try:
             page = within(deadline, partial(self.read_live, key, options, fresh))
         except WebSearchError as error:
@@ -9108,7 +9265,7 @@ class Client:
                 if not page.url.startswith("file:"):
                     self.network.policy.check_host(*endpoint_of(page.url))
                 return page
-        return within(deadline, partial(listing, self.files, url)) if self.files else None
+        return within(deadline, partial(listing, self.files, url)) if url.endswith("/*") else None
 
     def read_live(self, key: tuple[str, bool], options: FetchOptions, fresh: bool, job: Deadline) -> Page:
         """Each view of a download is made once. A download that gives no page is not kept."""
@@ -9358,6 +9515,8 @@ def fragment_start(page: Page, url: str) -> tuple[int, Texts]:
     """A fragment names an anchor, or else a heading by its text."""
     asked = url.partition("#")[2].partition(":~:")[0].strip()
     fragment = asked or page.url.partition("#")[2]
+    if not fragment:
+        return 0, []
     for name in (fragment, unquote(fragment), unquote(fragment).lower(), "user-content-" + unquote(fragment)):
         if page.anchors.get(name, len(page.content)) < len(page.content):
             return page.anchors[name], []
@@ -9428,7 +9587,7 @@ def list_argument(value: Any) -> list[Any]:
     if not isinstance(value, (str, list)):
         raise TypeError
     parsed = parse_json(value) if isinstance(value, str) else value
-    return list(filter(None, parsed if isinstance(parsed, list) else [value]))
+    return [item for item in (parsed if isinstance(parsed, list) else [value]) if item and item != "null"]
 
 
 def number_argument(value: Any) -> float:
