@@ -1374,6 +1374,40 @@ def test_short_or_oddly_placed_content_is_kept(wanted):
     assert wanted in content and "Other story" not in content
 
 
+def post(number, text):
+    comment = f"<li class=comment><div class=comment-text-and-form>Remark {number} – <a href=/u>ann</a></div>"
+    return f"<div class=answer><div class=votes>-{number}</div><p>{text}</p><ul>{comment}</ul></div>"
+
+
+def test_a_thread_keeps_its_short_posts_with_their_scores_and_comments():
+    log = "".join(f"step {n}: waiting for the sensor table\n" for n in range(300))
+    posts = post(1, PROSE) + post(2, f"The log:<pre>{log}</pre>") + post(3, "Delete the lock.")
+    html = site_page(f"<h1>Harbour ferries</h1>{posts}")
+    text = w.extract(html, "https://h.example/questions/1", "text").content
+    assert text.endswith("- Remark 2 – ann\n\n-3\n\nDelete the lock.\n\n- Remark 3 – ann")
+
+
+@pytest.mark.parametrize("kind", ["WebPage", "Article"])
+def test_a_list_of_links_amid_the_text_stays_and_a_share_bar_goes(kind):
+    record = f'<script type="application/ld+json">{{"@type": "{kind}"}}</script>'
+    links = "<p>They include:<ul><li><a href=/a>celadon</a><li><a href=/b>tenmoku</a></ul>"
+    bar = "<div class=share><a href=/f>Facebook</a> <a href=/m>Mail</a></div>"
+    text = w.extract(site_page(f"{record}<h1>Harbour ferries</h1>{STORY}{links}{bar}<p>End. {PROSE}"), "", "text")
+    assert "They include:\n\n- celadon\n- tenmoku\n\nEnd." in text.content
+
+
+def test_questions_after_the_text_keep_their_answers():
+    faq = "<div class=faq><div><button>What is the fare?</button><div class=faq-answer><p>Two.<p>Dogs ride free."
+    text = w.extract(site_page(f"<div><h1>Harbour ferries</h1>{STORY * 5}</div>{faq}"), format="text").content
+    assert text.endswith("What is the fare?\n\nTwo.\n\nDogs ride free.")
+
+
+def test_any_text_but_furniture_that_is_left_out_is_announced():
+    article = f"<article><h1>Harbour ferries</h1>{STORY * 3}</article>"
+    assert w.extract(f"<div class=menu><a href=/>Home</a></div>{article}").notes == ()
+    assert "full_page=true" in w.extract(f"{article}<div class=comments><p>Wrong!</div>").notes[0]
+
+
 def test_a_gap_in_the_text_is_announced():
     page = w.extract(f"<h1>Harbour ferries</h1>{STORY}<div class=newsletter>Subscribe today</div><p>The end. {PROSE}")
     assert "Subscribe" not in page.content and "full_page=true" in page.notes[0]
@@ -1611,7 +1645,7 @@ def manual_pages(manual, count):
 def test_each_block_of_a_real_manual_stands_letter_for_letter(manual, format):
     missing = {}
     for path in manual_pages(manual, 60):
-        text = w.extract(path.read_bytes(), f"https://h.example/{path.name}", format, True).content
+        text = w.extract(path.read_bytes(), f"https://h.example/{path.name}", format).content
         text = single_spaced(rendered(text) if format == "markdown" else text)
         blocks = require(witnessed_blocks(path.read_bytes(), MANUALS[manual][1]), f"a content area in {path}")
         missing[path.name] = [block for block in blocks if block not in text]
@@ -4142,6 +4176,24 @@ def test_a_file_replaced_with_the_same_size_and_time_is_read_again(tmp_path):
         assert library(tmp_path, {}).search("port")[0].snippet == f"port {port}"
 
 
+def test_a_stored_copy_keeps_its_notes(tmp_path):
+    using = library(tmp_path, {"a.html": site_page(STORY)})
+    assert "full_page=true" in using.fetch((tmp_path / "docs" / "a.html").as_uri()).notes[0]
+
+
+def test_the_first_update_after_an_upgrade_reads_everything_again(serve, tmp_path, monkeypatch):
+    site = serve({"/": links_to("a")})
+    site.routes["/a"] = lambda seen: reply("", 304) if seen.headers["If-None-Match"] else reply("<p>common", ETag="1")
+    using = client(index=tmp_path / "i.db")
+    with monkeypatch.context() as older:
+        older.setattr(w, "__version__", "0.1")
+        older.setattr(w, "write_blocks", lambda writer, layout, kept: "older " + layout.blocks[0].text)
+        index(using, site.url, filled(tmp_path / "docs", {"b.html": "<p>other"}))
+    assert len(using.search("older")) == 3
+    index(using)
+    assert using.search("older") == []
+
+
 def test_an_unusable_index_blocks_no_other_and_no_live_fetch(serve, indexed, tmp_path):
     using = client(index=[filled(tmp_path, {"bad.db": ""}) / "bad.db", *indexed.config.index])
     assert "token" in using.fetch(using.search("vpn")[0].url).content
@@ -4456,7 +4508,7 @@ def test_pages_that_an_older_release_crawled_with_a_login_stay_until_they_are_na
 FORMAT_1 = ["72fb076", "6f7fb31"]
 
 
-@pytest.mark.parametrize("commit", [*FORMAT_1, "f57a116", "16104bd"])
+@pytest.mark.parametrize("commit", [*FORMAT_1, "f57a116", "16104bd", "db2e673"])
 @pytest.mark.slow
 def test_an_older_releases_file_is_served_untouched_and_upgraded_whole(folder, serve, tmp_path, commit):
     old_file = released(commit, tmp_path)
@@ -5070,12 +5122,12 @@ def test_a_manual_is_indexed_and_then_searched_and_read_with_the_site_stopped(of
 @pytest.mark.slow
 def test_real_manuals_are_searched_and_read_over_http_letter_for_letter(start, tmp_path):
     pages = {f"{manual}/{path.name}": path for manual in MANUALS for path in manual_pages(manual, 3)}
-    library(tmp_path, {name: path.read_bytes() for name, path in pages.items()})
+    library(tmp_path, {name: path.read_bytes() for name, path in pages.items()}, address="https://docs.example")
     server = Http(start, "--index", tmp_path / "i.db", "--max-chars", 10**6)
     for name, path in pages.items():
         blocks = witnessed_blocks(path.read_bytes(), MANUALS[name.partition("/")[0]][1])
         sought = max((block for block in blocks if len(block) < 300), key=len)
-        url = (tmp_path / "docs" / name).as_uri()
+        url = f"https://docs.example/{name}"
         assert url in text_of(server.ask(call("web_search", query=sought)))
         assert sought in single_spaced(rendered(page_text(text_of(server.ask(call("web_fetch", url=url))))))
 

@@ -126,7 +126,7 @@ __all__ = [
     "passages",
     "search",
 ]
-__version__ = "3.0.0"
+__version__ = "3.1.0"
 
 # ======================================================================================================================
 # 1. Limits and types
@@ -3218,8 +3218,9 @@ class Layout:
 # ======================================================================================================================
 # A Survey measures a Layout once. From it each block gets named features: of its own text, of its group (the blocks
 # with the same path of tags and classes, such as a page's paragraphs or its teasers), of its place, and of the cues on
-# the boxes around it. WEIGHTS adds them up to a score. The rules that follow only ever keep more: for an agent, noise
-# costs tokens but loss gives wrong answers.
+# the boxes around it. WEIGHTS adds them up to a score. The scores only find the content: its area, its start and its
+# end. Between those everything stays, except a box that is plainly no part of it. For an agent, noise costs tokens but
+# loss gives wrong answers.
 
 # What a word in an element's tag, class, id or role says about all that is inside it.
 CUES = {
@@ -3255,9 +3256,10 @@ CUE_OF = by_word(CUES)
 FURNITURE = word_set("menu footer dialog consent")
 ASIDE = FURNITURE | {"comment"}
 CLUTTER = ASIDE | word_set("sidebar related promo slider form hidden review")
-SIGNPOSTS = word_set("menu sidebar footer")  # A bare link in one of these is never content.
-# Between two paragraphs, these mark a card's last line, a table for wide screens or a box of facts.
-HARMLESS_AMID_TEXT = word_set("footer hidden sidebar")
+SIGNPOSTS = word_set("menu sidebar footer")  # A bare link in one of these scores nothing.
+# Amid the content, a box with one of these cues is no part of it if it is mostly links, or a short pitch.
+BARS = FURNITURE | word_set("promo related sidebar")
+AROUND_ARTICLES = CLUTTER - word_set("footer sidebar hidden") | {"byline", "widget"}  # There, these never are.
 
 # Words of the lines that sites put around any text: pitches, credits, and pointers to other pages.
 STOCK_WORDS = word_set(
@@ -3276,7 +3278,6 @@ NAMING_ATTRIBUTES = pattern(r"""\s(class|id|role|itemprop) ?= ?("[^"]*|'[^']*|\S
 CLASS_WORD = pattern(r"[A-Za-z][a-z]+")
 SECTION_CLASS = pattern(r"""class=["']?sect(?:ion|\d)(?:["']| id)""")
 TITLED_TAGS = word_set("section dt").union(HEADINGS)
-TOPIC_WORD = pattern(r"[\u3040-\u9fff]{2}|\w{4,}")
 THREAD_TYPE = pattern("Discussion|QAPage")
 ARTICLE_TYPE = pattern("Article|Posting")
 THREAD_URL = pattern(
@@ -3285,13 +3286,15 @@ THREAD_URL = pattern(
 PRICE = pattern(
     r"(?i)[$€£¥￥₹] ?\d|\d ?(?:[€£元]|eur|usd|chf)|\b(?:in|out of) stock|sold out|auf lager|ausverkauft|[有缺]货"
 )
-AUTHOR = pattern(r"""(?i)author|user-?_?name|creator|["' ]user["' ]""")
 STREAMED = pattern(r"""id="?S:""")
 LABEL_TAGS = word_set("dt summary caption").union(HEADINGS)
+QUESTION_MARKS = ("?", "？", "؟")
 TAG_FEATURES = {"p": "is_paragraph", "li": "is_item", "pre": "is_code", "table": "is_table"}
 TAG_FEATURES |= dict.fromkeys(HEADINGS, "is_heading")
 LITTLE_TEXT = 400  # With no more characters than this, look further, and suspect a shell or a wall.
 PROSE_FROM = 40  # What a block has beyond this many characters counts as prose.
+KEY_FACTS = 12  # A price within so many blocks of the headline is the page's own.
+CREDIT_LINE = 60  # In an article, a shorter stock line is a photo's credit or a pitch.
 SHORT_LINE = 200  # A price or a stock line has fewer characters than this.
 
 # Each feature's weight on a page with next to no prose, and on one with much; other pages lie between. A block is
@@ -3299,35 +3302,33 @@ SHORT_LINE = 200  # A price or a stock line has fewer characters than this.
 # article-extraction-benchmark (Scrapinghub, 2020, MIT) and trafilatura's evaluation set (Adrien Barbaresi and
 # contributors, Apache-2.0).
 WEIGHTS = """
-after_lead           -2.34 -1.79      group_text            1.97  1.20      outside_article      -0.43 -0.44
-any                  -0.54 -0.20      header               -0.25 -0.20      outside_main         -1.57 -0.62
-before_headline      -0.73 -0.14      hidden               -0.17 -0.61      page_lead            -0.89  0.18
-body                  0.32  0.02      in_core               0.62  0.36      page_prose           -1.21 -0.67
-box_density           0.06  0.62      in_wide_core          0.37  0.85      previous_links       -0.35 -0.26
-byline               -0.60 -1.08      intro                 0.54  0.60      product               0.55 -0.42
-callout               0.54  0.42      is_code               0.08  0.14      promo                -0.38 -0.54
-caption              -1.55 -1.32      is_heading            0.29  0.23      quote                 0.91  0.95
-comment              -1.00 -1.17      is_item              -0.73  0.15      related              -1.45 -1.22
-consent              -1.22 -1.21      is_other             -0.40 -0.75      repeat_long          -2.36 -2.05
-details               0.14  0.25      is_paragraph          0.09 -0.30      repeat_short         -1.08 -1.05
-dialog               -1.31 -1.17      is_table              0.13  0.33      review               -0.46 -0.51
-ends_in_stop          0.31  0.26      legal                -0.47 -0.51      sidebar              -0.86 -0.64
-figure               -1.17 -1.19      links                -1.09 -1.33      slider               -0.72 -0.53
-footer               -1.90 -1.93      listing               1.00  0.32      stock_line           -1.57 -1.53
-form                 -1.40 -1.35      menu                 -0.20 -0.60      teaser                0.42  0.06
-group_count           0.94  0.11      near_headline         0.72  1.46      thread                0.05 -0.45
-group_links           0.26  0.26      next_links           -0.38 -0.25      widget               -1.24 -1.11
-group_on_topic        1.06  0.13      no_headline           0.68  0.65
+after_lead           -2.73 -1.39      header                0.49 -0.17      outside_main         -2.59 -0.36
+any                  -0.64 -0.40      hidden               -0.06 -0.65      page_lead            -1.06  0.22
+article              -0.63 -0.22      in_core               0.52  0.35      page_prose           -0.97 -0.87
+before_headline      -0.90  0.17      in_wide_core          0.80  1.05      previous_links       -0.31 -0.29
+body                  0.36  0.26      intro                 1.12  1.09      product               0.55 -0.61
+box_density          -0.10  0.73      is_code              -0.28 -0.08      promo                -0.31 -0.70
+byline                0.20 -1.09      is_heading            0.36  0.31      quote                 2.01  2.33
+callout               1.01  0.66      is_item              -1.19  0.39      related              -1.90 -1.85
+caption              -1.86 -1.05      is_other             -0.47 -0.94      repeat_long          -3.63 -2.23
+comment              -1.17 -1.49      is_paragraph          0.50 -0.56      repeat_short         -1.43 -1.05
+consent              -0.93 -1.12      is_table              0.43  0.49      review               -1.02 -0.33
+details               0.02  0.20      legal                -0.59 -0.53      sidebar              -0.60 -0.55
+dialog               -1.83 -1.65      links                -0.86 -1.20      slider               -1.12 -0.35
+ends_in_stop          0.04  0.44      listing               1.00  0.52      stock_line           -2.24 -3.34
+figure               -1.68 -1.40      menu                  0.15 -0.72      teaser                0.85  0.17
+footer               -1.66 -1.74      near_headline         0.39  1.93      thread               -0.09 -0.43
+form                 -1.79 -1.71      next_links           -0.36 -0.20      widget               -1.39 -0.79
+group_count           0.63  0.03      no_headline           0.35  0.97
+group_text            3.73  1.43      outside_article       0.17 -0.53
 """
 Kept = list[bool]  # For each block, whether it is main content.
 Features = dict[str, float]
-Places = dict[Union[Box, None], tuple[WordSet, int]]
 Finding = tuple[Features, Iterable[int]]  # Some features, and the numbers of the blocks that have them.
 
 
 @cache
 def weight_table() -> dict[str, tuple[float, float]]:
-    """Read WEIGHTS."""
     rows = re.findall(r"(\w+) +(\S+) +(\S+)", WEIGHTS)
     return {name: (float(poor), float(rich)) for name, poor, rich in rows}
 
@@ -3345,7 +3346,7 @@ def cues_and_kind(node: Node) -> tuple[WordSet, str]:
             names += CLASS_WORD.findall(value)
     cues = frozenset([CUE_OF[name] for name in map(str.lower, names) if name in CUE_OF])
     if "callout" in cues:
-        cues -= HARMLESS_AMID_TEXT
+        cues -= {"footer", "hidden", "sidebar"}  # Manuals set their notes in these.
     return cues, kind
 
 
@@ -3412,11 +3413,9 @@ class Tally:
         self.total = self.before[-1]
 
     def in_box(self, box: Box) -> float:
-        """Give the amount in a box."""
         return self.before[box.end] - self.before[box.first]
 
     def in_blocks(self, numbers: Iterable[int]) -> float:
-        """Give the amount in the blocks with these numbers."""
         return sum([self.each[number] for number in numbers])
 
 
@@ -3429,11 +3428,12 @@ class Survey:
         self.tags = [block.box.node.tag for block in blocks]
         self.sizes = Tally([latin_length(block.text) for block in blocks])
         self.links = [block.linked / len(block.text) for block in blocks]
-        self.topic = list(dict.fromkeys(TOPIC_WORD.findall(title.lower())))[:10]
+        self.link_sizes = Tally(map(mul, self.sizes.each, self.links))
         self.headline = headline_of(blocks, title)
+        self.cued_boxes: list[tuple[Box, WordSet]] = []  # Each has cues of its own.
         places = self.place_boxes()
-        self.cues, paths = zip(*[places[block.box] for block in blocks])
-        self.groups = list(numbers_by_key(paths).values())
+        self.cues, self.paths = zip(*[places[block.box] for block in blocks])
+        self.groups = list(numbers_by_key(self.paths).values())
 
         prose = list(map(prose_in, blocks, self.sizes.each))
         types = " ".join([str(record.get("@type")) for record in document.records])
@@ -3445,14 +3445,13 @@ class Survey:
 
         counted = list(map(importance, self.cues))
         self.text = Tally(map(mul, self.sizes.each, counted))
-        self.linked = Tally(map(mul, self.text.each, self.links))
         self.prose = Tally(map(mul, prose, counted))
         self.richness = math.log(1 + min(self.prose.total, 8000) / 200, 41)  # It runs from 0 to 1.
         self.lead = max(self.groups, key=self.claim_to_lead)  # In an article, this group is the paragraphs.
 
-    def place_boxes(self) -> Places:
+    def place_boxes(self) -> dict[Box | None, tuple[WordSet, int]]:
         """Give each box its own and its ancestors' cues, and a hash of its path of tags and classes."""
-        places: Places = {None: (frozenset(), 0)}
+        places: dict[Box | None, tuple[WordSet, int]] = {None: (frozenset(), 0)}
         known = {}  # A page repeats its start tags a lot.
         for box in self.boxes:
             start_tag = box.node.tag + box.node.source
@@ -3462,6 +3461,7 @@ class Survey:
             cues, path = places[box.parent]
             if own_cues and not self.is_frame(box, own_cues):
                 cues |= own_cues
+                self.cued_boxes.append((box, own_cues))
             places[box] = (cues, hash((path, kind)))
         return places
 
@@ -3478,9 +3478,10 @@ class Survey:
 
     def lives_on_comments(self, prose: list[float]) -> bool:
         """Tell whether the page has comments, and besides them only little prose or a question."""
-        if self.is_article or self.is_product or not any("comment" in cues for cues in self.cues):
+        comments = ["comment" in cues and "form" not in cues for cues in self.cues]
+        if self.is_article or self.is_product or not any(compress(prose, comments)):
             return False
-        asks = self.headline >= 0 and self.blocks[self.headline].text.endswith(("?", "？"))
+        asks = self.headline >= 0 and self.blocks[self.headline].text.endswith(QUESTION_MARKS)
         return asks or sum(compress(prose, map(ASIDE.isdisjoint, self.cues))) < 1500
 
     def claim_to_lead(self, group: list[int]) -> float:
@@ -3490,6 +3491,11 @@ class Survey:
         distance = abs(self.text.before[group[0]] - self.text.before[max(0, self.headline)])
         parents = {self.blocks[number].box.parent for number in group}
         return self.prose.in_blocks(group) / (1 + distance / 1000) / math.sqrt(len(parents))
+
+    def marked(self, mark: str) -> list[Box]:
+        """Give the large boxes that have this tag or role."""
+        large = (box for box in self.boxes if self.text.in_box(box) > 0.25 * self.text.total)
+        return [box for box in large if mark in (box.node.tag, box.node.get("role"))]
 
     def smallest_box(self, tally: Tally, amount: float, around: int = -1) -> range:
         """Give the blocks of the smallest box that holds this amount, and the block `around` unless that is -1."""
@@ -3509,6 +3515,7 @@ def features_of_places(survey: Survey) -> Iterator[Finding]:
         "any": 1,
         "page_prose": prose.total / survey.text.total,
         "page_lead": lead_share,
+        "article": survey.is_article and not survey.is_thread,
         "thread": survey.is_thread,
         "product": survey.is_product,
         "no_headline": survey.headline < 0,
@@ -3519,32 +3526,18 @@ def features_of_places(survey: Survey) -> Iterator[Finding]:
     yield {"after_lead": lead_share}, range(survey.lead[-1] + 1, count)
     if survey.headline >= 0:
         yield {"before_headline": 1}, range(survey.headline)
-    large = [box for box in survey.boxes if survey.text.in_box(box) > 0.25 * survey.text.total]
     for mark in ("main", "article"):
-        marked = [box for box in large if mark in (box.node.tag, box.node.get("role"))]
-        if marked:
+        if marked := survey.marked(mark):
             box = max(marked, key=survey.text.in_box)
             yield {"outside_" + mark: 1}, chain(range(box.first), range(box.end, count))
 
 
-def features_of_groups(survey: Survey) -> Iterator[Finding]:
-    """Give the features that the blocks of each group share."""
+def features_of_sets(survey: Survey) -> Iterator[Finding]:
+    """Give the features that blocks share: with their group, with all that have their cues, and with their box."""
     for group in survey.groups:
-        texts = [survey.blocks[number].text.lower() for number in group[:12]]
-        size = survey.text.in_blocks(group)
-        on_topic = [text for text in texts if any(map(text.__contains__, survey.topic))]
-        features = {
-            TAG_FEATURES.get(survey.tags[group[0]], "is_other"): 1,
-            "group_count": math.log(min(30, len(group))) / 2,
-            "group_text": math.sqrt(size / survey.text.total),
-            "group_links": survey.linked.in_blocks(group) / size,
-            "group_on_topic": len(on_topic) / len(texts),
-        }
-        yield features, group
-
-
-def features_of_boxes(survey: Survey) -> Iterator[Finding]:
-    """Give the features that blocks have from the boxes around them: their cues, and the density of the nearest."""
+        size = math.sqrt(survey.text.in_blocks(group) / survey.text.total)
+        kind = TAG_FEATURES.get(survey.tags[group[0]], "is_other")
+        yield {kind: 1, "group_count": math.log(min(30, len(group))) / 2, "group_text": size}, group
     # A cue that the page's main text has too cannot tell that text from the rest.
     idle_cues = survey.cues[survey.lead[0]] - ASIDE
     for all_cues, numbers in numbers_by_key(survey.cues).items():
@@ -3578,8 +3571,7 @@ def features_of_blocks(survey: Survey) -> Iterator[Finding]:
 
 def findings(survey: Survey) -> Iterator[Finding]:
     """Give all features of a page's blocks. What many blocks share comes once, so that it is weighed once."""
-    for features_of in (features_of_places, features_of_groups, features_of_boxes, features_of_blocks):
-        yield from features_of(survey)
+    return chain(features_of_places(survey), features_of_sets(survey), features_of_blocks(survey))
 
 
 def by_score(survey: Survey) -> Kept:
@@ -3605,107 +3597,108 @@ def kept_span(kept: Kept) -> range:
     return range(numbers[0], numbers[-1] + 1) if numbers else range(0)
 
 
-def close_gaps(survey: Survey, kept: Kept) -> None:
-    """Keep the short, repeated or odd blocks of a running text, which is a box that is mostly kept already."""
-    span = kept_span(kept)
-    # A manual begins and ends with short entries and references, where an article has bylines and teasers.
-    is_manual = not survey.is_article and any(survey.tags[number] in ("pre", "dt") for number in span)
-    kept_text = Tally(map(mul, survey.sizes.each, kept))
-    share = 0.99 if is_manual else 0.9
-    inside = survey.smallest_box(kept_text, share * kept_text.total)
-    is_running = kept_text.in_blocks(inside) >= 0.75 * survey.sizes.in_blocks(inside)
-    shared_cues = survey.cues[inside[0]] & survey.cues[inside[-1]]
-    for number in inside:
-        if kept[number]:
+class Area(NamedTuple):
+    """Where a page has its content."""
+
+    blocks: range
+    core: range = range(0)  # These are content even before the first block that scored, and after the last.
+    is_whole: bool = False  # It is a thread or a reference page, where any short line may be the answer.
+    is_article: bool = False  # The page calls itself one, and is neither of those.
+
+
+def content_area(survey: Survey, found: Tally) -> Area:
+    """Give the area around the text that the scores have found."""
+    core = survey.smallest_box(found, 0.9 * found.total)
+    headed = survey.smallest_box(found, 0.97 * found.total, survey.headline)
+    mains = [box for box in survey.marked("main") if box.first <= headed.start and headed.stop <= box.end]
+    main = range(mains[-1].first, mains[-1].end) if mains else None
+    is_reference = any(survey.tags[n] in ("pre", "dt") and CLUTTER.isdisjoint(survey.cues[n]) for n in main or core)
+    if survey.is_thread or (is_reference and not survey.is_product):
+        return Area(main or headed, main or headed, is_whole=True)
+    if survey.is_article:
+        return Area(core, is_article=True)
+    is_running_text = survey.link_sizes.in_blocks(core) < 0.3 * survey.sizes.in_blocks(core)
+    wide = survey.smallest_box(found, 0.97 * found.total)
+    if len(set(survey.cues[headed.start : wide.start + 1])) == 1:  # No cue sets the opening apart from the text.
+        wide = headed
+    return Area(wide, core if is_running_text else range(0))
+
+
+def foreign_blocks(survey: Survey, found: Tally, area: Area) -> set[int]:
+    """Give the blocks of the boxes that are plainly no part of the content. None holds text that the scores found."""
+    foreign: set[int] = set()
+    for box, cues in survey.cued_boxes:
+        if box.first in foreign or found.in_box(box):
             continue
-        cues = survey.cues[number] - shared_cues
-        if survey.tags[number] == "pre" or "callout" in cues:
-            kept[number] = cues.isdisjoint(ASIDE | {"related", "promo"})
-        elif is_running and cues.isdisjoint(("caption", "byline", "legal")):
-            if number in span and survey.links[number] < 0.5:
-                kept[number] = cues & CLUTTER <= HARMLESS_AMID_TEXT
-            else:
-                kept[number] = is_manual and cues.isdisjoint(CLUTTER)
+        if area.is_whole and not survey.is_thread and 0 < found.before[box.first] < found.total:
+            cues -= {"related", "sidebar"}  # Amid a reference page, these are its cross-references.
+        size = survey.sizes.in_box(box)
+        is_pitch = size < SHORT_LINE and any(is_stock_line(block.text) for block in survey.blocks[box.first : box.end])
+        is_bar = not cues.isdisjoint(BARS) and (is_pitch or survey.link_sizes.in_box(box) > size / 2)
+        if is_bar or (area.is_article and not cues.isdisjoint(AROUND_ARTICLES)):
+            foreign.update(range(box.first, box.end))
+    return foreign
 
 
-def keep_link_lists(survey: Survey, kept: Kept) -> None:
-    """Keep a list that follows the text in the box of its headline: downloads, references or chapters."""
-    if survey.is_article:  # There, such a list is of other articles.
-        return
-    kept_text = Tally(map(mul, survey.sizes.each, kept))
-    inside = survey.smallest_box(kept_text, 0.8 * kept_text.total, survey.headline)
-    if survey.headline < 0 or len(inside) == len(kept):
-        return
-    allowed_cues = survey.cues[survey.headline] | {"body"}
-    for number in range(survey.headline + 1, inside.stop):
-        if not survey.cues[number] <= allowed_cues:
-            continue
-        if survey.tags[number] == "dt":
-            kept[number] = True
-        elif survey.tags[number] == "li":
-            follows_heading = survey.tags[number - 1] in HEADINGS
-            kept[number] |= kept[number - 1] or (follows_heading and kept[number - 2])
-
-
-def keep_by_role(survey: Survey, kept: Kept) -> None:
-    """Keep what scores low for its brevity, yet may be the answer: a caption, code, a term, a price, a list's rest."""
-    blocks = survey.blocks
-    if survey.headline >= 0:
-        kept[survey.headline] = True
-    seen = {block.text for block in compress(blocks, kept)}
-    kept_lists = {block.box.parent for block in compress(blocks, kept) if block.box.node.tag == "li"}
+def sure_blocks(survey: Survey) -> Iterator[int]:
+    """Give what is content wherever it stands: a price, questions with their answers, and what was streamed."""
+    for number in range(survey.headline + 1, len(survey.blocks) - 1):
+        text = survey.blocks[number].text
+        if number <= survey.headline + KEY_FACTS and len(text) < SHORT_LINE and PRICE.search(text):
+            if CLUTTER.isdisjoint(survey.cues[number]) and not survey.links[number]:
+                yield number
+        if text.endswith(QUESTION_MARKS) and survey.links[number + 1] < 0.5:
+            cues = survey.cues[number + 1]
+            if (survey.tags[number] in LABEL_TAGS or "details" in cues) and cues & CLUTTER <= {"hidden"}:
+                box = survey.blocks[number + 1].box.parent  # An answer runs to the end of a box that it starts.
+                yield from range(number, box.end if box and box.first >= number else number + 2)
     for box in survey.boxes:
         if STREAMED.search(box.node.source):  # React sends late content after the footer, and a script moves it up.
-            kept[box.first : box.end] = map(CLUTTER.isdisjoint, survey.cues[box.first : box.end])
-    for number in kept_span(kept):
-        if kept[number] or survey.links[number] >= 0.9:
+            yield from (number for number in range(box.first, box.end) if FURNITURE.isdisjoint(survey.cues[number]))
+
+
+def fill_in(survey: Survey, kept: Kept, area: Area, foreign: set[int]) -> None:
+    """Keep all from the content's start to its end, the rest of its core, and the rest of a list."""
+    span = kept_span(kept)
+    shared = survey.cues[area.blocks[0]] & survey.cues[area.blocks[-1]]
+    past_the_end = FURNITURE if area.is_whole else AROUND_ARTICLES | {"footer"}
+    texts = {block.text for block in compress(survey.blocks, kept)}
+    paths = set(compress(survey.paths, kept))
+    for number, (block, tag, path) in enumerate(zip(survey.blocks, survey.tags, survey.paths)):
+        cues = survey.cues[number] - shared
+        is_amid = number in span and (number in area.blocks or "caption" in cues)
+        is_in_core = number in area.core and (cues.isdisjoint(past_the_end) or path in paths)
+        is_next_item = tag in ("li", "dt") and kept[number - 1] and number in area.blocks
+        goes_on = is_next_item and (path in paths or not (cues or area.is_article))
+        if kept[number] or number in foreign or not (is_amid or is_in_core or goes_on):
             continue
-        block = blocks[number]
-        tag = survey.tags[number]
-        cues = survey.cues[number]
-        if "caption" in cues:  # Galleries and responsive layouts repeat their captions.
-            kept[number] = block.text not in seen and cues.isdisjoint(ASIDE | {"related"})
-            seen.add(block.text)
-        elif tag == "pre" or (tag == "li" and block.box.parent in kept_lists):
+        is_repeat = cues and block.text in texts  # Sliders and narrow layouts repeat a text.
+        may_pitch = area.is_article and len(block.text) < CREDIT_LINE and tag not in ("li", *HEADINGS)
+        if area.is_whole or not (is_repeat or (may_pitch and is_stock_line(block.text))):
             kept[number] = True
-        elif CLUTTER.isdisjoint(cues) and not block.linked:
-            is_near_headline = 0 < number - survey.headline < 12 and len(block.text) < SHORT_LINE
-            is_summary = tag == "p" and survey.tags[number - 1] == "h2"  # A man page has one under NAME.
-            is_key_fact = is_near_headline and bool(is_summary or PRICE.search(block.text))
-            kept[number] = is_key_fact or tag in ("dt", "dd")
+            texts.add(block.text)
+            paths.add(path)
 
 
-def keep_labels(survey: Survey, kept: Kept) -> None:
-    """Keep the heading or term above kept text, and in a thread the author beside it."""
-    for number in reversed(range(len(kept) - 1)):
-        if kept[number]:
-            continue
-        block = survey.blocks[number]
-        if survey.tags[number] in LABEL_TAGS and kept[number + 1] and not is_stock_line(block.text):
-            # A cue that did not count out the text does not count out its label.
-            kept[number] = CLUTTER.isdisjoint(survey.cues[number] - survey.cues[number + 1])
-        elif survey.is_thread and len(block.text) < 80 and FURNITURE.isdisjoint(survey.cues[number]):
-            is_beside_post = any(kept[max(0, number - 3) : number + 12])
-            nodes = [node for node in (block.box.node, *block.items) if isinstance(node, Node)]
-            kept[number] = is_beside_post and any(AUTHOR.search(node.source) for node in nodes)
-
-
-def main_content(layout: Layout, document: Document, title: str, url: str) -> Kept:
+def main_content(survey: Survey) -> Kept:
     """Tell which blocks to keep. Doubt means keep."""
-    if not layout.blocks:
-        return []
-    survey = Survey(layout, document, title, url)
     kept = by_score(survey)
-    close_gaps(survey, kept)
-    keep_link_lists(survey, kept)
-    keep_by_role(survey, kept)
+    found = Tally(map(mul, survey.sizes.each, kept))
+    area = content_area(survey, found)
+    foreign = foreign_blocks(survey, found, area)
+    for number in sure_blocks(survey):
+        kept[number] |= number not in foreign
+    if survey.headline >= 0:
+        kept[survey.headline] = True
+    fill_in(survey, kept, area, foreign)
+    for number in reversed(range(len(kept) - 1)):  # A text keeps its heading.
+        kept[number] |= kept[number + 1] and survey.tags[number] in LABEL_TAGS and number not in foreign
     # Where little is kept, the weights had too little prose to go by. An article may be a small part of its page.
     enough = LITTLE_TEXT if survey.is_article else max(LITTLE_TEXT, 0.2 * survey.text.total)
     if sum(compress(survey.sizes.each, kept)) < enough:
         for number, cues in enumerate(survey.cues):
             is_toolbar = "widget" in cues and survey.links[number] > 0.9
             kept[number] |= cues & CLUTTER <= {"hidden"} and not is_toolbar
-    keep_labels(survey, kept)
     if not any(keep for number, keep in enumerate(kept) if number != survey.headline):
         kept = [keep or FURNITURE.isdisjoint(cues) for keep, cues in zip(kept, survey.cues)]
     return kept if any(kept) else [True] * len(kept)
@@ -5546,18 +5539,23 @@ def sparse_page(page: Page, document: Document, words: str, deadline: Deadline) 
     return page._replace(content=f"{page.content}\n\n{stated}".lstrip(), notes=(*page.notes, note))
 
 
-def has_gaps(layout: Layout, kept: Kept) -> bool:
-    """Whether more than links was left out between the first and the last block that were kept."""
-    return any(not kept[number] and not layout.blocks[number].linked for number in kept_span(kept))
+def chosen_blocks(layout: Layout, document: Document, page: Page, options: FetchOptions) -> tuple[Kept, bool]:
+    """Which blocks to write, and whether more than the furniture around the content is left out."""
+    if options.full_page or not document.html or not layout.blocks:
+        return [True] * len(layout.blocks), False
+    survey = Survey(layout, document, page.title, page.url)
+    kept = main_content(survey)
+    span = kept_span(kept)
+    dropped = (number for number, keep in enumerate(kept) if not keep)
+    return kept, any(number in span or FURNITURE.isdisjoint(survey.cues[number]) for number in dropped)
 
 
-def omissions(document: Document, layout: Layout, kept: Kept) -> Iterator[str]:
+def omissions(document: Document, layout: Layout, kept: Kept, lacks_text: bool) -> Iterator[str]:
     shown = sum([len(block.text) + 1 for block in compress(layout.blocks, kept)])
-    whole = sum([len(block.text) + 1 for block in layout.blocks]) + len(
-        ANY_TAG.sub("", "".join(map(Node.text, document.menus)))
-    )
-    if whole > 1.5 * shown + LITTLE_TEXT or has_gaps(layout, kept):
-        yield f"Main content only: {shown / whole:.0%} of the page's text. full_page=true shows the rest."
+    in_menus = len(ANY_TAG.sub("", "".join(map(Node.text, document.menus))))
+    whole = sum([len(block.text) + 1 for block in layout.blocks]) + in_menus
+    if lacks_text or whole > 1.5 * shown + LITTLE_TEXT:
+        yield f"Main content only: {100 * shown // whole}% of the page's text. full_page=true shows the rest."
     if document.found["shrunk"] or any(map(Node.has_text, document.found["hidden"])):
         yield "Text that is hidden from readers was left out."
 
@@ -5569,10 +5567,9 @@ def write_page(document: Document, url: str, options: FetchOptions, deadline: De
     page = Page(url, document.title or one_line(headline), document.html, document.day, language=one_line(language, 20))
     if options.format == "html" and document.html:
         return page
-    is_whole = options.full_page or not document.html
-    kept = [True] * len(layout.blocks) if is_whole else main_content(layout, document, page.title, url)
+    kept, lacks_text = chosen_blocks(layout, document, page, options)
     document.dropped = [block.text for block, keep in zip(layout.blocks, kept) if not keep]
-    notes = list(omissions(document, layout, kept))
+    notes = list(omissions(document, layout, kept, lacks_text))
     writer = TextWriter(deadline)
     try:
         writer = writer if options.format == "text" else MarkdownWriter(deadline, url, document.base(url))
@@ -7328,8 +7325,8 @@ INDEX_FORMAT = 2
 FIELDS = {"opening": 0.08, "body": 0.25, "labels": 0.06, "anchors": 0.6, "names": 0.15}
 NAME_FIELDS = ("anchors", "names")
 TOKENIZER = "porter ascii tokenchars '-_+*/<>=!?&|^%~:@#.$'"  # a word line's literals stay whole
-# All rows about a page share its id. A `pending` page belongs to an update that is not yet accepted. `stamp` has a
-# file's size and time, or a site's validators. `layout` has headings, anchors, passage ends and a checksum; `html` is
+# All rows about a page share its id. A `pending` page belongs to an update that is not yet accepted. `stamp` is a Stamp
+# as JSON. `layout` has headings, anchors, passage ends, our notes on the page and a checksum; `html` is
 # compressed UTF-8, from which other views are made. `words` has what went into the FTS5 tables, which is needed to take
 # it out again; its `body` has a word line for each passage, then one for the name and the dropped text. `aliases` leads
 # from the page_identity of each URL that gave a page to that page's own URL. The table `unreadable` and the column
@@ -7419,6 +7416,20 @@ def format_of(db: Database, path: str) -> int:
     return int(version)
 
 
+class Stamp(NamedTuple):
+    """What shows whether a stored copy is current. One that another release has read never is."""
+
+    release: str = ""
+    file: str = ""  # a file's size and times
+    conditions: dict[str, str] | None = None  # the headers that ask a site whether its page has changed
+
+
+def read_stamp(text: str) -> Stamp:
+    """Releases before 3.1 stored a file's stamp as bare text."""
+    fields = as_object(parse_json(text))
+    return Stamp(fields.get("release", ""), fields.get("file", text), fields.get("conditions"))
+
+
 class Entry(NamedTuple):
     """A page on its way into the index."""
 
@@ -7426,7 +7437,7 @@ class Entry(NamedTuple):
     html: str = ""
     dropped: str = ""  # its text outside the main content
     links: Names = ()
-    stamp: str = ""
+    stamp: Stamp = Stamp()
     path: str = ""  # below its source: its folders and its name
 
     def digest(self) -> str:
@@ -7468,14 +7479,31 @@ def store_page(db: Database, entry: Entry, source: str, pending: bool, copied: s
     spans = split_passages(page, Deadline())
     words = words_for(entry, spans)
     delete_pages(db, "url = ? AND pending = ?", page.url, pending)
-    state = (page.url, pending, source, entry.stamp, entry.digest(), copied or date.today().isoformat())
+    state = (
+        page.url,
+        pending,
+        source,
+        json.dumps(entry.stamp._asdict()),
+        entry.digest(),
+        copied or date.today().isoformat(),
+    )
     language = page.language.lower().replace("_", "-").partition("-")[0]
     facts = (page.date, language, page.title, len(page.content), link_share(page.content))
     number = insert(db, "pages", None, *state, *facts)
     ends = [end for _, end in spans]
-    layout = json.dumps({"headings": page.headings, "anchors": page.anchors, "ends": ends, "checksum": checksum(page)})
+    layout = {"headings": page.headings, "anchors": page.anchors, "ends": ends, "notes": page.notes}
     html = entry.html and zlib.compress(entry.html.encode(), 1)
-    insert(db, "copies", number, page.media_type, layout, page.content, entry.dropped, "\n".join(entry.links), html)
+    insert(
+        db,
+        "copies",
+        number,
+        page.media_type,
+        json.dumps(layout | {"checksum": checksum(page)}),
+        page.content,
+        entry.dropped,
+        "\n".join(entry.links),
+        html,
+    )
     insert(db, "words", number, *words)
     tell_fts(db, number, None)
 
@@ -7502,6 +7530,7 @@ def load_page(db: Database, number: int) -> tuple[Page, list[Span]]:
     parsed = json.loads(layout)
     headings = tuple(map(Heading._make, parsed["headings"]))
     page = Page(*fields)._replace(media_type=media, headings=headings, anchors=parsed["anchors"])
+    page = page.with_notes(*parsed.get("notes", ()))
     if parsed.get("checksum") not in (None, checksum(page)):  # format 1 has none
         raise ValueError("a page's checksum is wrong")
     return page, list(zip([0, *parsed["ends"]], parsed["ends"]))
@@ -7605,7 +7634,7 @@ class IndexFile:
         if html:
             job.reserve(READERS["text/html"].memory * len(html))
             page = write_page(web_document(html, page.url, options, job), page.url, options, job)
-        if source.startswith("http") and "conditions" not in stamp:  # releases before 3.0 stored a login's keys
+        if source.startswith("http") and read_stamp(stamp).conditions is None:  # before 3.0, a login's keys were kept
             page = page._replace(content=without_keys(page.content))
         live = "" if url.startswith("file:") else " fresh=true asks the site itself."
         return masked(page.with_notes(f"From the local index, copied on {copied}.{live}"), config)
@@ -8286,7 +8315,7 @@ class Update:
         place = (urljoin(name, "/") if name.startswith("http") else name).rstrip("/")  # other sources may overlap
         sql = "SELECT url, stamp, digest, source FROM pages WHERE NOT pending AND (source = ? OR url BETWEEN ? AND ?)"
         rows = self.db.execute(sql, [name, place, place + "/\uffff"]).fetchall()
-        self.stamps = {url: stamp for url, stamp, _, source in rows if source != OWN_PAGES}
+        self.stamps = {url: read_stamp(stamp) for url, stamp, _, source in rows if source != OWN_PAGES}
         self.digests = {url: digest for url, _, digest, _ in rows}
         self.owned = {url for url, _, _, source in rows if source == name}
         self.outcomes: Lookup = {}
@@ -8310,7 +8339,7 @@ class Update:
             self.skip(url, "It does not match --include.")
         return url in self.reasons
 
-    def entry(self, response: Response, path: str, stamp: str, job: Deadline) -> tuple[Entry, Document]:
+    def entry(self, response: Response, path: str, stamp: Stamp, job: Deadline) -> tuple[Entry, Document]:
         mask = self.config.mask
         page, document = self.converter.convert(response, FetchOptions(reads_menus=True), job)
         if len(page.content) > MAX_TEXT:
@@ -8501,7 +8530,7 @@ class FolderUpdate(Update):
 
     def read_file(self, path: str, url: str, below: str, status: os.stat_result) -> None:
         try:
-            if self.stamps.get(url) != stamp_of(status) or not os.access(path, os.R_OK):
+            if self.stamps.get(url) != Stamp(__version__, stamp_of(status)) or not os.access(path, os.R_OK):
                 self.store(self.read_changed(path, url, below, status))
             self.outcomes[url] = KEPT
         except WebSearchError as error:
@@ -8527,7 +8556,7 @@ class FolderUpdate(Update):
         with open(path, "rb") as file:
             response = Response(url, 200, {"content-type": label}, file.read(status.st_size))
         with reporting_bugs():
-            entry = self.entry(response, below, stamp_of(status), Deadline())[0]
+            entry = self.entry(response, below, Stamp(__version__, stamp_of(status)), Deadline())[0]
         page = entry.page
         if reason := OBSTACLES.get(page.obstacle) or unfit_text(page):
             raise WebSearchError("unreadable", reason, is_withdrawn=True)
@@ -8793,7 +8822,8 @@ class Crawl(Update):
         is_start = not self.folder
         if url in self.resumed and not is_start:  # the interrupted run has stored it
             return Visit(None)
-        conditions = {} if is_start else as_object(dig(parse_json(self.stamps.get(url, "")), "conditions"))
+        stamp = self.stamps.get(url, Stamp())
+        conditions = stamp.conditions or {} if stamp.release == __version__ and not is_start else {}
         response = self.download(self.downloader, url, HTML_FIRST | conditions, job)
         if response.status == NOT_MODIFIED and "x-robots-tag" not in response.headers:
             return Visit(None)
@@ -8807,7 +8837,7 @@ class Crawl(Update):
         mask = self.config.mask
         conditions = present({"If-None-Match": headers.get("etag"), "If-Modified-Since": headers.get("last-modified")})
         response = response._replace(url=crawl_address(response.url))
-        entry, document = self.entry(response, self.below(response.url), json.dumps({"conditions": conditions}), job)
+        entry, document = self.entry(response, self.below(response.url), Stamp(__version__, "", conditions), job)
         page = entry.page
         named = (node.get("href") for node in document.found["link"] if node.get("rel").lower() == "canonical")
         canonical = next((crawl_address(join_url(document.base(page.url), href)) for href in named), "")
@@ -8936,11 +8966,7 @@ class Crawl(Update):
                 continue
             elif reason := self.objection(url):
                 # A copy goes when the sitemap or --include has ceased to name it. Releases before 3.0 needed neither.
-                is_dropped = (
-                    "conditions" in self.stamps.get(url, "")
-                    and self.has_all_sitemaps
-                    and (self.listed or self.options.include)
-                )
+                is_dropped = url in self.stamps and self.has_all_sitemaps and (self.listed or self.options.include)
                 self.skip(url, reason, NOT_READ if reason == NOT_NAMED and not is_dropped else LEFT_OUT)
             else:
                 self.enqueue(url)

@@ -2,8 +2,8 @@
 
     python .ci/bench.py DATA_FOLDER [PART...]
 
-DATA_FOLDER holds the folders wcxb, news-and-languages and questions. The parts are extraction, news, server, index,
-answers, first_replies, scale, sources, office and features.
+DATA_FOLDER holds the folders wcxb, news-and-languages and questions. The parts are extraction, news, whole, server,
+index, answers, first_replies, scale, sources, office and features.
 
 With no part named, all run. They need `pip install trafilatura psutil` beside the tests' packages, and Debian's
 kiwix-tools, zim-tools, mandoc, pandoc, libreoffice and the manuals that manual_questions.json names. REFERENCE_PYTHON
@@ -41,6 +41,8 @@ import web_search_mcp as product
 
 HTML = "text/html; charset=utf-8"
 POLICY = Path("/usr/share/doc/debian-policy/policy.pdf.gz")
+POSTS = "//*[@class='comment-copy'] | //*[contains(@class, 'js-post-body')]/p"
+POSTS += " | //*[contains(@class, 'crawler-post')]//*[@class='post']/p"
 serial = itertools.count()  # makes a URL or a query that no cache has seen
 PREVIOUS = os.environ.get("PREVIOUS")
 
@@ -49,7 +51,7 @@ def quality_rows(name, samples, outputs):
     scores = [wcxb.score(output, sample.content) for sample, output in zip(samples, outputs)]
     kinds = sorted({sample.kind for sample in samples})
     by_kind = [mean(f1 for (f1, _), sample in zip(scores, samples) if sample.kind == kind) for kind in kinds]
-    return [name, mean(f1 for f1, _ in scores), f"{mean(recall < 0.5 for _, recall in scores):.1%}", *by_kind]
+    return [name, mean(f1 for f1, _ in scores), f"{mean(recall < 0.8 for _, recall in scores):.1%}", *by_kind]
 
 
 def extraction(samples):
@@ -64,7 +66,9 @@ def extraction(samples):
     texts["trafilatura"] = {sample: trafilatura.extract(sample.html, url=sample.url) or "" for sample in samples}
     for title, chosen in (("All pages", samples), ("Held-out quarter", [s for s in samples if s.held_out])):
         rows = [quality_rows(name, chosen, map(outputs.get, chosen)) for name, outputs in texts.items()]
-        show(f"{title} ({len(chosen)})", [["", "F1", "lost", *sorted({sample.kind for sample in chosen})], *rows])
+        show(
+            f"{title} ({len(chosen)})", [["", "F1", "lose a fifth", *sorted({sample.kind for sample in chosen})], *rows]
+        )
     scripted = [sample for sample in samples if "<script" in sample.html]
     ways = [*(ours.extract for ours in versions.values()), partial(trafilatura.extract, output_format="markdown")]
     times = {}
@@ -87,6 +91,37 @@ def news(folder):
     }
     rows = [[name, *news_and_languages.scores(folder, way).values()] for name, way in ways.items()]
     show("Main content, F1", [["", "news", "languages"], *rows])
+
+
+def whole(samples):
+    """The share of pages on which lxml finds no block that the output lacks, letter for letter."""
+    import trafilatura
+
+    import test_web_search_mcp as tests
+
+    sets = {
+        manual: [(path.read_bytes(), "https://h.example/", area) for path in tests.manual_pages(manual, 200)[60:]]
+        for manual, (_, area, _) in tests.MANUALS.items()  # The tests read the first 60.
+    }
+    sets["threads"] = [
+        (s.html.encode(), s.url, POSTS) for s in samples if re.search("js-post-body|crawler-post", s.html)
+    ]
+    ways = {
+        "ours": lambda html, url: product.extract(html, url, "text").content,
+        "trafilatura": lambda html, url: (
+            trafilatura.extract(html, url=url, favor_recall=True, with_metadata=True) or ""
+        ),
+    }
+
+    def is_whole(way, html, url, area):
+        text = tests.single_spaced(way(html, url))
+        return all(block in text for block in tests.witnessed_blocks(html, area))
+
+    counts = [
+        [name, len(pages), *(sum(is_whole(way, *page) for page in pages) for way in ways.values())]
+        for name, pages in sets.items()
+    ]
+    show("Pages that come whole", [["", "pages", *ways], *counts, ["all", *map(sum, list(zip(*counts))[1:])]])
 
 
 def server(samples):
@@ -354,7 +389,7 @@ def main(folder, *names):
     def on_samples(part):
         part(list(wcxb.samples(Path(folder, "wcxb"))))
 
-    parts = {part.__name__: partial(on_samples, part) for part in (extraction, server, scale)}
+    parts = {part.__name__: partial(on_samples, part) for part in (extraction, whole, server, scale)}
     parts |= {part.__name__: part for part in (index, first_replies, sources, features)}
     parts["news"] = partial(news, Path(folder, "news-and-languages"))
     parts["answers"] = partial(answers, Path(folder, "questions"))

@@ -11,6 +11,7 @@ lean on structure.
 """
 
 import codecs
+import itertools
 import os
 import random
 import re
@@ -33,10 +34,10 @@ from scipy.special import expit  # noqa: E402
 
 import web_search_mcp as product  # noqa: E402
 
-SHARPNESS = 3  # This sets how steep the step is from dropping a block to keeping it.
-ENOUGH_RECALL = 0.75
-LOSS_OF_CONTENT = 3  # A page with less recall than that pays this many times the square of the shortfall.
-RIDGE = 0.5
+SHARPNESS = 6  # This sets how steep the step is from dropping a block to keeping it.
+ENOUGH_RECALL = 0.95
+LOSS_OF_CONTENT = 0.7  # A page with less recall than that pays this many times the square of the shortfall.
+RIDGE = 0.15
 USUAL_RICHNESS = 0.75  # A weight is fitted as its value here and its slope, and both are kept small.
 CLUTTER_AT_MOST = -0.5  # A cue for clutter counts against a block, even where the labels are too few to show it.
 
@@ -45,7 +46,7 @@ class Source(NamedTuple):
     """How the pages of one set enter the loss."""
 
     counts_for: float
-    recall_weight: float  # It is above 1, since losing content is worse than keeping noise.
+    recall_weight: float  # How many extra words a lost one costs as much as. A phrase stands for a block.
     log_loss: float
     padding: int  # It is added to a page's count of labelled words, so that no tiny page rules the log-loss.
 
@@ -53,7 +54,7 @@ class Source(NamedTuple):
 WCXB = Source(counts_for=1, recall_weight=1.6, log_loss=0.025, padding=150)
 CUT_SHORT = WCXB._replace(counts_for=0.1)
 NEWS = Source(counts_for=3, recall_weight=1.6, log_loss=0.125, padding=150)
-LANGUAGES = Source(counts_for=2, recall_weight=1.2, log_loss=0.2, padding=10)
+LANGUAGES = Source(counts_for=4, recall_weight=0.6, log_loss=0.2, padding=10)
 
 
 class Example(NamedTuple):
@@ -66,6 +67,7 @@ class Example(NamedTuple):
     words: list[list[str]]
     labels: list[float]
     content: list[str]
+    groups: list[list[int]]
 
 
 COLUMNS = {}  # Each feature's name gets the next number when it is first met.
@@ -133,7 +135,7 @@ def example(source, url, document, words, labels, content):
     for found, numbers in product.findings(survey):
         columns = [COLUMNS.setdefault(name, len(COLUMNS)) for name in found]
         features[np.ix_(list(numbers), columns)] += list(found.values())
-    return Example(source, url, survey.richness, sparse.csr_matrix(features), words, labels, content)
+    return Example(source, url, survey.richness, sparse.csr_matrix(features), words, labels, content, survey.groups)
 
 
 def wcxb_examples(samples):
@@ -214,26 +216,41 @@ class Loss:
         return value, self.importance * (expit(scores) - self.labels)
 
 
+def group_numbers(pages):
+    """For each block, a number that it shares with the others of its group."""
+    numbers, counter = [], itertools.count()
+    for page in pages:
+        own = {block: number for group, number in zip(page.groups, counter) for block in group}
+        numbers += [own[block] for block in range(len(own))]
+    return np.array(numbers)
+
+
 def fit(pages):
-    """Each feature's weight at richness 0 and at richness 1."""
+    """The table of each feature's weight at richness 0 and at richness 1."""
     loss = Loss(pages)
     names = sorted(COLUMNS)
     plain = sparse.vstack([page.features for page in pages], format="csr")[:, [COLUMNS[name] for name in names]]
     richness = np.array([page.richness for page in pages])[loss.page_of_block]
     matrix = sparse.hstack([plain, sparse.diags(richness - USUAL_RICHNESS) @ plain], format="csr")
+    group = group_numbers(pages)
+    group_sizes = np.maximum(1, np.bincount(group))
+
+    def with_group_mean(values):
+        """As the product scores a block. The map is symmetric, so it carries slopes back too."""
+        return (values + (np.bincount(group, values) / group_sizes)[group]) / 2
 
     def value_and_slope(weights):
-        scores = matrix @ weights
+        scores = with_group_mean(matrix @ weights)
         page_value, page_slope = loss.of_pages(scores)
         block_value, block_slope = loss.of_blocks(scores)
         value = page_value + block_value + RIDGE * (weights @ weights) / 2
-        return value, matrix.T @ (page_slope + block_slope) + RIDGE * weights
+        return value, matrix.T @ with_group_mean(page_slope + block_slope) + RIDGE * weights
 
     bounds = [(None, CLUTTER_AT_MOST if name in product.CLUTTER else None) for name in names]
     bounds += [(None, None)] * len(names)
-    found = minimize(value_and_slope, np.zeros(len(bounds)), jac=True, bounds=bounds, options={"maxiter": 150})
+    found = minimize(value_and_slope, np.zeros(len(bounds)), jac=True, bounds=bounds, options={"maxiter": 80})
     usual, slope = np.split(found.x, 2)
-    return dict(zip(names, zip(usual - USUAL_RICHNESS * slope, usual + (1 - USUAL_RICHNESS) * slope)))
+    return table_of(dict(zip(names, zip(usual - USUAL_RICHNESS * slope, usual + (1 - USUAL_RICHNESS) * slope))))
 
 
 def table_of(weights):
@@ -252,7 +269,7 @@ def cross_validate(pages, sets, folds):
     """Print the product's scores when each page is read with weights that were fitted without its site."""
     texts = {}
     for fold in range(folds):
-        product.WEIGHTS = table_of(fit([page for page in pages if fold_of(page.url, folds) != fold]))
+        product.WEIGHTS = fit([page for page in pages if fold_of(page.url, folds) != fold])
         product.weight_table.cache_clear()
         for samples in sets.values():
             for sample in samples:
@@ -260,7 +277,7 @@ def cross_validate(pages, sets, folds):
                     texts[sample.html] = product.extract(sample.html, sample.url, "text").content
     outputs = {name: [texts[sample.html] for sample in samples] for name, samples in sets.items()}
     scores = [wcxb.score(output, sample.content) for sample, output in zip(sets["wcxb"], outputs["wcxb"])]
-    print(f"WCXB {mean(f1 for f1, _ in scores):.4f}, lost {mean(recall < 0.5 for _, recall in scores):.1%}")
+    print(f"WCXB {mean(f1 for f1, _ in scores):.4f}, lose a fifth {mean(r < 0.8 for _, r in scores):.1%}")
     print(f"news {news_and_languages.news_f1(sets['news'], outputs['news']):.4f}")
     print(f"languages {news_and_languages.languages_f1(sets['languages'], outputs['languages']):.4f}")
 
@@ -275,7 +292,7 @@ def main(wcxb_folder, other_folder, folds=None):
     if folds:
         cross_validate(pages, sets, int(folds))
         return
-    table = table_of(fit(pages))
+    table = fit(pages)
     path = Path(product.__file__)
     source = re.sub(r'(?s)WEIGHTS = """.*?"""', f'WEIGHTS = """\n{table}\n"""', path.read_text(encoding="utf-8"))
     path.write_text(source, encoding="utf-8")
