@@ -1945,13 +1945,16 @@ def test_columns_of_prose_in_a_pdf_are_read_one_after_the_other():
 @pytest.mark.parametrize(
     ("first", "second", "whole"),
     [
-        ("Ask the harbour-", "master today", "harbourmaster"),
+        ("A harbourmaster? Ask the harbour-", "master today", "the harbourmaster"),
+        ("Ask the harbour-", "master today", "harbour-master"),
+        ("Not aptget, but apt-get: run apt-", "get install", "run apt-get"),
+        ("The annualreport is at a.example/annual-", "report today", "a.example/annual-report"),
         ("A long stay is a term for a long-", "term berth", "long-term"),
         ("It is a state-of-the-", "art crane", "state-of-the-art"),
         ("It sails the Dover-", "Calais route", "Dover-\nCalais"),
     ],
 )
-def test_a_word_broken_in_a_pdf_is_joined_and_a_real_hyphen_stays(first, second, whole):
+def test_a_hyphen_at_a_lines_end_stays_unless_the_file_has_the_word_without_one(first, second, whole):
     assert whole in "\n".join(pdf_lines(text_at(50, 700, first, second)))
 
 
@@ -1965,10 +1968,129 @@ def test_a_pdf_line_from_right_to_left_keeps_its_order():
     assert pdf_lines(text_at(50, 700, "fed 35 cba"), font="/ToUnicode 3 0 R", extras=[letters]) == ["אבג 35 דהו"]
 
 
-def test_a_filled_pdf_field_follows_its_label():
-    field = "<</Subtype/Widget/FT/Tx/T(vessel)/V(Marigold)/F 4/Rect[150 696 300 711]/DA(/Helv 10 Tf)>>"
-    parts = {"page": "/Annots[3 0 R]", "root": "/AcroForm<</Fields[3 0 R]>>", "extras": [field]}
-    assert cells_of(pdf_lines(text_at(50, 700, "Vessel:", "Fee:"), **parts)) == [["Vessel:", "Marigold"], ["Fee:"]]
+def test_a_word_that_keeps_its_hyphen_is_found_without_it(tmp_path):
+    files = {"a.pdf": drawn_pdf(text_at(50, 700, "Ask the harbour-", "master today")), "b.md": "The harbourmaster."}
+    assert sorted(names(library(tmp_path, files).search("harbourmaster"))) == ["a.pdf", "b.md"]
+
+
+def annotated(drawing, *annotations):
+    """The lines of a page that has these annotations, which are its form's fields too."""
+    numbers = " ".join(f"{3 + place} 0 R" for place in range(len(annotations)))
+    extras = [f"<<{keys}>>" for keys in annotations]
+    return pdf_lines(drawing, page=f"/Annots[{numbers}]", root=f"/AcroForm<</Fields[{numbers}]>>", extras=extras)
+
+
+FIELDS = {
+    "/Subtype/Widget/T(a)/FT/Tx/V(Marigold)": "Marigold",
+    "/Subtype/Widget/T(a)/FT/Tx/V(Marigold)/F 2": "",
+    "/Subtype/Widget/T(a)/FT/Tx/V(key)/Ff 8192": "***",
+    "/Subtype/Widget/T(a)/FT/Btn/V/Yes/AS/Yes": "[x]",
+    "/Subtype/Widget/T(a)/FT/Btn/V/Off/AS/Off": "[ ]",
+    "/Subtype/Widget/T(a)/FT/Ch/V(g)/Opt[[(b)(Basic)][(g)(Gold)]]": "Gold",
+    "/Subtype/Widget/T(a)/FT/Sig/V<<>>": "[signed]",
+    "/Subtype/FreeText/Contents(typed)": "typed",
+    "/Subtype/Stamp/Name/Draft": "[stamp: Draft]",
+    "/Subtype/Text/Contents(a comment)": "",
+}
+
+
+@pytest.mark.parametrize("keys", FIELDS)
+def test_what_a_field_or_an_annotation_shows_follows_its_label(keys):
+    lines = annotated(text_at(50, 700, "Vessel:", "Fee:"), keys + "/Rect[150 696 300 711]")
+    assert cells_of(lines) == [["Vessel:", *filter(None, [FIELDS[keys]])], ["Fee:"]]
+
+
+def test_a_value_on_a_blank_stands_before_the_next_label():
+    field = "/Subtype/Widget/T(a)/FT/Tx/V(Ann)/Rect[82 696 140 711]"
+    assert annotated(text_at(50, 700, "Name: __________ Date: ____"), field) == ["Name: __________  Ann  Date: ____"]
+
+
+NOTICE = text_at(72, 700, "Notice is 3060 days.")  # the 30 runs from 113 to 124
+STROKES = {
+    "113 703 m 124.3 703 l S": "Notice is ~~30~~60 days.",
+    "113 702.7 11.3 0.6 re f": "Notice is ~~30~~60 days.",
+    "72 703 m 124.3 703 l S": "~~Notice is 30~~60 days.",
+    "113 698.5 m 124.3 698.5 l S": "Notice is 3060 days.",
+    "113 709 m 124.3 709 l S": "Notice is 3060 days.",
+    "40 703 m 500 703 l S": "Notice is 3060 days.",
+}
+
+
+@pytest.mark.parametrize("turn", ["", "0 1 -1 0 800 0 cm "])
+@pytest.mark.parametrize("stroke", STROKES)
+def test_a_line_through_text_strikes_it_and_an_underline_or_a_rule_does_not(stroke, turn):
+    assert pdf_lines(f"{turn}0.5 w {NOTICE}{stroke}") == [STROKES[stroke]]
+
+
+def test_an_annotation_strikes_text_out():
+    strike = "/Subtype/StrikeOut/Rect[113 697 124 710]/QuadPoints[113 710 124 710 113 697 124 697]"
+    assert annotated(NOTICE, strike) == ["Notice is ~~30~~60 days."]
+
+
+def test_signs_of_the_symbol_font_are_read():
+    signs = pdf_stream("3 beginbfchar <A3> <F0A3> <6D> <F06D> <2D> <F02D> endbfchar")
+    lines = pdf_lines(text_at(50, 700, "\xa3 m -"), font="/BaseFont/SymbolMT/ToUnicode 3 0 R", extras=[signs])
+    assert lines == ["≤ μ −"]
+
+
+@pytest.mark.parametrize(
+    ("base", "rise", "small", "rest", "wanted"),
+    [
+        ("250 m", 4, "2", " of floor", "250 m^2 of floor"),
+        ("10", 4, "-3", ", so", "10^-3, so"),
+        ("101", -1, "2", "", "101_2"),
+    ],
+)
+def test_a_power_or_an_index_stays_with_its_base(base, rise, small, rest, wanted):
+    drawing = f"BT/F 11 Tf 50 700 Td({base})Tj/F 6.4 Tf {rise} Ts({small})Tj/F 11 Tf 0 Ts({rest})Tj ET"
+    assert pdf_lines(drawing) == [wanted]
+
+
+def test_rows_of_small_print_stay_apart():
+    assert cells_of(pdf_lines("0.25 0 0 0.25 0 0 cm " + BY_ROWS)) == [list(filter(None, row)) for row in STOCK]
+
+
+def test_vertical_japanese_is_read_from_right_to_left():
+    letters = pdf_stream("1 beginbfrange <61> <7A> <4E00> endbfrange")
+    drawing = text_at(500, 700, *"abcd") + text_at(480, 700, *"efgh")
+    assert pdf_lines(drawing, font="/ToUnicode 3 0 R", extras=[letters]) == ["一丁丂七", "丄丅丆万"]
+
+
+def test_text_outside_the_visible_page_is_left_out():
+    assert pdf_lines(text_at(50, 700, "Seen") + text_at(400, 700, "Cut off"), page="/CropBox[0 0 300 800]") == ["Seen"]
+
+
+def test_a_footer_further_left_does_not_indent_the_text():
+    assert pdf_lines(text_at(200, 700, "One", "Two", "Six") + text_at(20, 40, "Page 1")) == [
+        "One",
+        "Two",
+        "Six",
+        "Page 1",
+    ]
+
+
+def test_a_page_that_cannot_be_loaded_costs_only_itself():
+    page = w.extract(pdf("Tides", "Fares", "Dogs").replace(b"102 0 R 103", b"999 0 R 103"))
+    assert page.content == "[Page 1]\nTides\n\n[Page 2]\n(this page is damaged, and was not read)\n\n[Page 3]\nDogs"
+    assert page.notes == ("These pages are damaged, and were not read: 2",)
+
+
+def test_a_font_without_a_map_is_named_in_the_notes_and_on_its_page():
+    glyphs = "/Encoding<</Differences[97/g1/g2/g3]>>"
+    page = w.extract(drawn_pdf(text_at(50, 700, "abc cab"), font=glyphs))
+    assert "no map to Unicode" in page.notes[0]
+    assert "no map to Unicode" in page.content
+
+
+@pytest.mark.parametrize(
+    ("root", "named"),
+    [
+        ("/NeedsRendering true/AcroForm<</Fields[]/XFA 3 0 R>>", "XFA form"),
+        ("/Collection<<>>/Names<</EmbeddedFiles<</Names[(a)<</F(plan.pdf)/EF<</F 3 0 R>>>>]>>>>", "plan.pdf"),
+    ],
+)
+def test_a_page_that_only_stands_in_for_the_content_is_named(root, named):
+    assert named in w.extract(drawn_pdf(text_at(50, 700, "Please wait"), root=root, extras=[pdf_stream("x")])).notes[0]
 
 
 def test_a_pdf_has_pages_a_title_and_an_outline():
@@ -2004,29 +2126,35 @@ def test_a_pdf_that_cannot_be_read_says_why():
 
 # It stands in for pypdfium2, and does what the file says. Its title tells the child's process id and environment.
 FAKE_PDFIUM = """
-import contextlib, ctypes, os, pathlib, sys
+import contextlib, ctypes, os, pathlib, sys, time, types
 
-class Document(list):
+PYPDFIUM_INFO = types.SimpleNamespace(major=5, minor=99)
+PdfiumError = LookupError
+sys.modules["pypdfium2.raw"] = types.SimpleNamespace(FORMTYPE_XFA_FULL=2)
+
+class PdfDocument(list, contextlib.AbstractContextManager):
+    def __init__(self, body):
+        if b"crash" in body:
+            os._exit(139)
+        if b"bomb" in body or b"large" in body:
+            bytearray((2000 if b"bomb" in body else 300) * 1024**2)
+        if b"hang" in body or b"slow" in body:
+            pathlib.Path(__file__).with_name("hanging").write_text(str(os.getpid()))
+        if b"hang" in body:
+            ctypes.windll.kernel32.Sleep(60_000) if os.name == "nt" else ctypes.CDLL(None).sleep(60)
+        time.sleep(1.1 * (b"slow" in body))
+    def __exit__(self, *_): pass
     def init_forms(self): pass
+    def get_formtype(self): return 0
+    def count_attachments(self): return 0
     def get_toc(self, max_depth): return []
     def get_metadata_value(self, key): return f"{os.getpid()} {dict(os.environ)}"
-
-@contextlib.contextmanager
-def PdfDocument(body):
-    if b"crash" in body:
-        os._exit(139)
-    if b"bomb" in body:
-        bytes(2 * 1024**3)
-    if b"hang" in body:
-        pathlib.Path(__file__).with_name("hanging").write_text(str(os.getpid()))
-        ctypes.windll.kernel32.Sleep(60_000) if os.name == "nt" else ctypes.CDLL(None).sleep(60)
-    yield Document()
 """
 
 
 @pytest.fixture
 def fake_pdfium(tmp_path, monkeypatch):
-    """Gives a function that waits until a child hangs, and returns its process id."""
+    """Gives a function that waits until a child is held up, and returns its process id."""
     (tmp_path / "pypdfium2.py").write_text(FAKE_PDFIUM)
     monkeypatch.syspath_prepend(tmp_path)
     mark = tmp_path / "hanging"
@@ -2045,15 +2173,12 @@ def worker():
 
 
 def read_by(worker, body, deadline=None):
-    deadline = deadline or w.Deadline(PATIENCE)
-    with deadline.held:
-        return w.read_pdf(w.Reading(w.Response("", 200, {}, body), w.FetchOptions(), deadline, worker, []))
+    return worker.read(body, deadline or w.Deadline(PATIENCE))
 
 
-def child_of(worker):
+def child_of(worker, body=b""):
     """The process id and the environment of the child that answers next."""
-    with (deadline := w.Deadline(PATIENCE)).held:
-        pid, environment = worker.read(b"", deadline)["title"].split(" ", 1)
+    pid, environment = read_by(worker, body).title.split(" ", 1)
     return int(pid), environment
 
 
@@ -2085,9 +2210,52 @@ def test_a_dropped_pdf_worker_leaves_no_child(fake_pdfium):
 def test_a_pdf_crash_costs_only_that_call(fake_pdfium, worker, body):
     if body == b"bomb" and sys.platform != "linux":
         pytest.skip("needs a limit on memory")
-    with fails("internal", "crashed") as caught:
+    with fails("unreadable", "crashed") as caught:
         read_by(worker, body)
-    assert "damaged" not in str(caught.value) and child_of(worker)
+    assert "damaged" not in str(caught.value)
+    assert child_of(worker)
+
+
+@pytest.mark.parametrize("body", [b"large", b"slow"])
+def test_a_child_that_has_grown_or_worked_long_does_not_stay(fake_pdfium, worker, body):
+    if body == b"large" and sys.platform != "linux":
+        pytest.skip("needs a limit on memory")
+    assert not is_running(child_of(worker, body)[0])
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows ends a process without a signal")
+def test_a_pdf_in_flight_outlives_sigterm(fake_pdfium, worker):
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(child_of, worker, b"slow")
+        os.kill(pid := fake_pdfium(), signal.SIGTERM)
+        assert call.result()[0] == pid
+
+
+UNFIT_PDFIUM = {
+    "raise OSError('wrong ELF class')": "wrong ELF class",
+    "import types; PYPDFIUM_INFO = types.SimpleNamespace(major=4, minor=30)": "older than 5.10",
+}
+
+
+@pytest.mark.parametrize("source", UNFIT_PDFIUM)
+def test_a_pdf_package_that_does_not_work_is_a_fault_of_the_setup(fake_pdfium, tmp_path, source):
+    (tmp_path / "pypdfium2.py").write_text(source)
+    with fails("setup", UNFIT_PDFIUM[source]):
+        client().extract(pdf("Tides"))
+
+
+def test_the_doctor_and_an_update_fail_while_pdfs_cannot_be_read(tmp_path):
+    filled(tmp_path, {"lib/pypdfium2.py": "raise OSError('wrong ELF class')", "docs/a.pdf": pdf("Tides")})
+    filled(tmp_path / "docs", {f"{n}.md": f"text {n}" for n in range(9)})
+    broken = {"PYTHONPATH": str(tmp_path / "lib"), "WEB_SEARCH_INDEX": str(tmp_path / "i.db")}
+    assert command("index", tmp_path / "docs", **broken).code == 1
+    assert re.search("FAILED +reading a PDF.*wrong ELF class", command("doctor", **broken).out)
+
+
+def test_a_frozen_program_is_not_started_again(worker, monkeypatch):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    with fails("setup", "frozen"):
+        read_by(worker, pdf("Tides"))
 
 
 def test_a_hanging_pdf_holds_up_no_other_and_ends_with_its_call(fake_pdfium, worker):

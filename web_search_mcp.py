@@ -89,9 +89,8 @@ from fnmatch import fnmatchcase
 from functools import cache, cached_property, lru_cache, partial
 from html import escape, unescape
 from html.parser import HTMLParser
-from itertools import accumulate, chain, compress, islice, repeat, starmap, takewhile
+from itertools import accumulate, chain, compress, groupby, islice, repeat, starmap, takewhile
 from operator import attrgetter, mul
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypeVar, Union
 from urllib.parse import (
     parse_qsl,
@@ -4704,8 +4703,14 @@ WORD_NUMBERS = {
     "upperRoman": "I",
     "decimalZero": "01",
 }
-# The signs of Wingdings and of Wingdings 2 that forms are ticked with, by the font's last character and the code.
-TICK_SYMBOLS = by_word({"[x]": "sFE sFD 252 253 254", "[ ]": "sA8 s6F 2A3", "✓": "sFC 250", "✗": "sFB 24F"})
+# The signs that forms are ticked with, by their font and their code.
+TICK_SYMBOLS = {
+    **dict.fromkeys([("Wingdings", 0xFE), ("Wingdings", 0xFD)], "[x]"),
+    **dict.fromkeys([("Wingdings 2", 0x52), ("Wingdings 2", 0x53), ("Wingdings 2", 0x54)], "[x]"),
+    **dict.fromkeys([("Wingdings", 0xA8), ("Wingdings", 0x6F), ("Wingdings 2", 0xA3)], "[ ]"),
+    **dict.fromkeys([("Wingdings", 0xFC), ("Wingdings 2", 0x50)], "✓"),
+    **dict.fromkeys([("Wingdings", 0xFB), ("Wingdings 2", 0x4F)], "✗"),
+}
 
 
 def script_at(height: int, level: int) -> str:
@@ -4836,9 +4841,9 @@ class WordReader(OpenXmlReader):
 
     def on_sym(self, xml: Element) -> Items:
         font = attribute(xml, "font")
-        code = attribute(xml, "char")[-2:].upper()
         with damaged_by(ValueError):
-            known = SYMBOLS.get(0xF000 + int(code, 16)) if font == "Symbol" else TICK_SYMBOLS.get(font[-1:] + code)
+            code = int(attribute(xml, "char")[-2:], 16)
+        known = SYMBOLS.get(0xF000 + code) if font == "Symbol" else TICK_SYMBOLS.get((font, code))
         return [known or "[symbol]"]
 
     def on_altChunk(self, xml: Element) -> Items:
@@ -5210,241 +5215,668 @@ def repeats(xml: Element, what: str) -> int:
 # 15. PDF files
 # ======================================================================================================================
 # PDFium is native code that reads strangers' files, so it runs in a child process, which is given no secrets and is
-# killed when a call ends early. Everything down to `serve_pdfs` runs only there. It cuts a page's text into runs, such
-# as a line of prose or a table's cell, and writes them where they are seen, one column of prose after the other.
+# killed when a call ends early. Everything down to `serve_pdfs` runs only there. A page's text is measured in pieces,
+# which are joined into runs, such as a line of prose or a table's cell. Fields and typed text are runs too. All are
+# written where they are seen, one column of prose after the other.
+# A place on a page is a complex number, since those are easy to turn: x to the right, and y downward, in points.
+# PDFium's objects have no types, and so are Any.
 
-PDF_SECONDS = 120  # for one file, since `extract` and indexing have no deadline of their own
-PDF_MEMORY = 1024 * MB  # the most that one child may take
-
-# Asking where every character stands is slow, so a stretch is cut finer only if it is not level, or is wider than its
+# Asking where every character stands is slow, so a piece is cut finer only if it is not level, or is wider than its
 # characters explain. Each row has a pattern, whose group is what is measured, and the most ems that a character takes.
 PDF_CUTS = (
-    # A figure, or a line up to its next figure or broken word. One written from right to left keeps PDFium's order.
+    # A figure, or a line up to its next figure, blank to fill in or broken word. One that is written from right to
+    # left keeps PDFium's order.
     (
         pattern(
-            r"([\u0590-\u08ff](?:.*\S)?|\S{0,30}\d[−-]?\d|\S[^\s\xad]*(?: (?!\S{0,30}\d)[^\s\xad]+)*)"
+            r"([\u0590-\u08ff](?:.*\S)?|\d[\d.]*|_{3,}|\S[^\s\d\xad_]*(?:[ _][^\s\d\xad_]+)*)"
             r"(?:\xad(?:[^\W\dA-Z]\S*)?)?\s*"
         ),
         0.53,
     ),
-    (pattern(r"(\S[^\s\xad]*)\S*\s*"), 1.2),  # a word
-    (pattern(r"([!-~]|[^!-~\s]+)\s*"), 0),  # a character, since PDFium makes one word of a column of digits
+    (pattern(r"(\.(?: \.)+|\S[^\s\xad]*)\S*\s*"), 0.8),  # a word, or the dots that lead to a page number
+    (pattern(r"(\S)\s*"), 0),  # a character, since PDFium makes one word of a column of digits
 )
+FIGURE = pattern(r"[−–+-]?\d")
+RAISED_LETTER = pattern(r"[a-z]\b")  # as in a power, and unlike the ending of 2nd
+WORD_OR_DIGIT = pattern(rf"\w\w|[\d{CJK}]")
+LINE_END_HYPHEN = pattern(r"[\x02\ufffe](?<=\w.)")  # PDFium's mark for one, after which it breaks no line
+MOVED_SIGN = pattern(r"[\uf020-\uf0ff]")  # a sign of Symbol or Wingdings, as word processors store it
+NO_LETTER = pattern(r"[\x00\x01\x03-\x08\x0b\x0c\x0e-\x1f]")  # a glyph's number, where the font names no letter for it
+CJK_PAIR = pattern(rf"[{CJK}]\s*(?=[{CJK}])")
+ONE_SIGN_TICKS = {"[x]": "☒", "[ ]": "☐"}
+LEVEL = 0.06  # ems; a figure that stands higher or lower than this is raised or lowered
+FIXED_PITCH = 0.6  # ems; what each character takes in most typewriter fonts
+TINY_FONT = 2  # points; a bitmap font states a size under this, whatever its true one is
+MAX_DRAWN = 20_000  # objects on a page; one with more is a drawing, whose lines strike nothing out
+ROW = 12  # points; about the height of a line
 
 
-RAISED_FIGURE = pattern(r"(?<=\d)[−-]?\d")
+@cache
+def pdfium() -> Any:
+    return imported("pypdfium2.raw")
 
 
-class PdfRun(SimpleNamespace):
-    """`text` on one line, with no wide gap in it.
+class PdfPiece(NamedTuple):
+    """Characters on one line. Places are those of its first and its last, on the page turned until it is level."""
 
-    `left`, `y` (downward) and `em` are in points, on the page turned until the text is level. `is_turned` says whether
-    that took any turning.
-    """
-
-
-def pdf_characters(page: Any) -> str:
-    """A page's text, with each character at PDFium's index for it, and a soft hyphen where a hyphen ends a line."""
-    from pypdfium2.raw import FPDFText_GetUnicode  # type: ignore[import-untyped]
-
-    text = page.get_text_range()
-    if len(text) != page.count_chars():  # the quick way has left some out
-        text = "".join(chr(FPDFText_GetUnicode(page.raw, at)) for at in range(page.count_chars()))
-    return re.sub(r"[\x02\ufffe](?<=\w.)", "\xad", text)
+    start: int
+    end: int
+    stop: int  # after the white space, or the rest of a broken word, that follows
+    first: complex
+    last: complex
+    upright: complex  # multiplying by this turns the page so
+    em: float
 
 
-def pdf_runs(page: Any) -> list[PdfRun]:
-    """The runs of one of PDFium's text pages, in the order in which they are drawn."""
-    from ctypes import c_double
+class PdfRun(NamedTuple):
+    """Text on one line with no wide gap in it, and where it starts on the page turned until it is level."""
 
-    from pypdfium2.raw import FS_MATRIX, FPDFText_GetCharOrigin, FPDFText_GetFontSize, FPDFText_GetMatrix
+    text: str
+    left: float
+    y: float
+    em: float
+    is_turned: bool
 
-    x, y, matrix = c_double(), c_double(), FS_MATRIX()
-    text = pdf_characters(page)
-    runs: list[PdfRun] = []
-    pen: complex = math.inf  # where the last character so far stands
 
-    def place(at: int) -> complex:
-        """Where a character starts. A place is a complex number, since those are easy to turn."""
-        FPDFText_GetCharOrigin(page.raw, at, x, y)
-        return complex(x.value, -y.value)
+class PdfStroke(NamedTuple):
+    """A straight line, which may strike text out. An annotation says that it does."""
 
-    def add(span: Span, cuts: Any) -> None:
-        """Add the runs of a stretch of the text, by the first of the cuts that is fine enough."""
-        nonlocal pen
-        (cut, widest), *finer = cuts
-        for found in cut.finditer(text, *span):
+    one_end: complex
+    other_end: complex
+    is_annotation: bool = False
+
+
+class PdfText:
+    """A page's characters, each at PDFium's index for it, and where they stand."""
+
+    def __init__(self, page: Any):
+        from ctypes import byref, c_double
+
+        self.text_page = page.get_textpage()
+        self.raw = self.text_page.raw
+        self.api = pdfium()
+        self.x, self.y, self.matrix = c_double(), c_double(), self.api.FS_MATRIX()  # PDFium answers in these
+        self.to_x, self.to_y, self.to_matrix = byref(self.x), byref(self.y), byref(self.matrix)
+        left, bottom, right, top = page.get_bbox()
+        self.bounds: tuple[float, ...] = (left - 3, bottom - 3, right, top)  # a letter may start just outside
+        text = self.text_page.get_text_range()
+        if len(text) != (count := self.text_page.count_chars()):  # the quick way has left some out
+            text = "".join([chr(self.api.FPDFText_GetUnicode(self.raw, at)) for at in range(count)])
+        text = MOVED_SIGN.sub(self.true_sign, LINE_END_HYPHEN.sub("\xad", text))
+        self.text: str = NO_LETTER.sub("\ufffd", text)
+        self.unmapped = 0  # how many characters are in a font with no map to Unicode
+        pairs = list(CJK_PAIR.finditer(self.text))
+        steps = [self.place(pair.end()) - self.place(pair.start()) for pair in pairs[:: len(pairs) // 30 + 1]]
+        self.has_vertical_lines = sum(step.imag > 2 * abs(step.real) for step in steps) > len(steps) / 3
+
+    def true_sign(self, found: re.Match[str]) -> str:
+        from ctypes import create_string_buffer
+
+        name = create_string_buffer(200)
+        self.api.FPDFText_GetFontInfo(self.raw, found.start(), name, len(name), None)
+        if b"symbol" in name.value.lower():
+            return found[0].translate(MOVED_SYMBOLS)
+        font = "Wingdings 2" if b"2" in name.value[-2:] else "Wingdings"
+        tick = TICK_SYMBOLS.get((font, ord(found[0]) - 0xF000), found[0]) if b"Wingdings" in name.value else found[0]
+        return ONE_SIGN_TICKS.get(tick, tick)
+
+    def place(self, at: int) -> complex:
+        self.api.FPDFText_GetCharOrigin(self.raw, at, self.to_x, self.to_y)
+        return complex(self.x.value, -self.y.value)
+
+    def extent(self, at: int, upright: complex) -> tuple[float, float]:
+        """Where a character starts and ends along its line."""
+        left, bottom, right, top = self.text_page.get_charbox(at, loose=True)
+        one, other = (complex(left, -top) * upright).real, (complex(right, -bottom) * upright).real
+        return min(one, other), max(one, other)
+
+    @staticmethod
+    def is_explained(text: str, width: float) -> bool:
+        """Whether a text is so many ems wide because it is set in a typewriter font, or is Chinese or Japanese."""
+        return abs(width / (len(text) - 1) - FIXED_PITCH) < 0.003 or width <= 0.53 * (reply_length(text) - 1)
+
+    def is_unmapped(self, at: int) -> bool:
+        return bool(self.api.FPDFText_HasUnicodeMapError(self.raw, at) == 1)
+
+    def is_on_page(self, one: complex, other: complex) -> bool:
+        left, bottom, right, top = self.bounds
+        return (
+            left < one.real < right
+            and left < other.real < right
+            and bottom < -one.imag < top
+            and bottom < -other.imag < top
+        )
+
+    def setting(self, start: int, end: int) -> tuple[complex, float]:
+        """What turns these characters upright, and their size."""
+        self.api.FPDFText_GetMatrix(self.raw, start, self.to_matrix)
+        heading = complex(self.matrix.a, self.matrix.b) * self.api.FPDFText_GetFontSize(self.raw, start) or 1
+        em = abs(heading)
+        upright = heading / em
+        if em < TINY_FONT:
+            boxes = map(self.text_page.get_charbox, (start, end - 1))
+            drawn = max(max(right - left, top - bottom) for left, bottom, right, top in boxes)
+            em = max(drawn, 5) if drawn > 1.2 * em else em
+        if self.has_vertical_lines and self.is_stacked(start, upright, em):
+            upright *= -1j
+        return upright, em
+
+    def is_stacked(self, at: int, upright: complex, em: float) -> bool:
+        """Whether the next character stands just under this one, or the one before just over it."""
+        nearby = [other for other in range(max(0, at - 3), min(len(self.text), at + 4)) if self.text[other].strip()]
+        place = nearby.index(at)
+        steps = [(self.place(other) - self.place(at)) * upright / em for other in nearby[max(0, place - 1) : place + 2]]
+        return any(abs(step.real) < 0.6 and 0.4 < abs(step.imag) < 1.5 for step in steps)
+
+    def cut(self, span: Span, pieces: list[PdfPiece], fineness: int = 0) -> None:
+        """Add the visible pieces of a stretch of the text, by the first of PDF_CUTS that is fine enough."""
+        rule, widest = PDF_CUTS[fineness]
+        for found in rule.finditer(self.text, *span):
             start, end = found.span(1)
-            FPDFText_GetMatrix(page.raw, start, matrix)
-            heading = complex(matrix.a, matrix.b) * FPDFText_GetFontSize(page.raw, start) or 1
-            upright = heading / abs(heading)  # multiplying by this turns the page until the text is level
-            em = max(abs(heading), 5)  # a bitmap font does not state its true size
-            first = place(start) * upright
-            last = place(end - 1) * upright
-            reach = (last - first) / em
-            if finer and (abs(reach.imag) > 0.25 or reach.real > widest * (end - start - 1)):
-                add(found.span(), finer)
-                continue
-            gap = (first - pen) / em
-            if abs(gap) < 1.3 and abs(gap.imag) < 0.8:  # no more than the last character and a space
-                if gap.imag < -0.25 and RAISED_FIGURE.match(text, start):
-                    runs[-1].text += "^"  # a million must not read as 106
-                runs[-1].text += found[0]
-            else:
-                runs.append(PdfRun(text=found[0], left=first.real, y=first.imag, em=em, is_turned=upright.real < 0.9))
-            pen = last
-
-    add((0, len(text)), PDF_CUTS)
-    return runs
+            upright, em = self.setting(start, end)
+            first = last = self.place(start)
+            if steps := end - start - 1:
+                last = self.place(end - 1)
+                reach = (last - first) * upright / em
+                is_tight = reach.real <= widest * (steps + 1) or self.is_explained(found[1], reach.real)
+                is_level = abs(reach.imag) < (LEVEL if found[1][-1].isdigit() else 0.2)
+                if not is_tight or not is_level or not self.is_on_page(first, last):
+                    self.cut(found.span(), pieces, fineness + 1)
+                    continue
+            if steps or self.is_on_page(first, first):
+                self.unmapped += (end - start) * self.is_unmapped(start)
+                pieces.append(PdfPiece(start, end, found.end(), first * upright, last * upright, upright, em))
 
 
-def prose_heights(runs: list[PdfRun], top: float) -> set[float]:
-    """Where runs longer than most labels and cells stand, from `top` down, in bands of about a line."""
-    return {run.y // 12 for run in runs if run.y >= top and len(run.text) > 24}
+def drawn_strokes(objects: Sequence[Any], depth: int = 0) -> Iterator[PdfStroke]:
+    """The thin lines among a page's objects, and in the groups among them."""
+    from ctypes import c_float
+
+    api = pdfium()
+    left, bottom, right, top = c_float(), c_float(), c_float(), c_float()
+    for drawn, kind in zip(objects, map(api.FPDFPageObj_GetType, objects)):
+        if kind == api.FPDF_PAGEOBJ_PATH and api.FPDFPageObj_GetBounds(drawn, left, bottom, right, top):
+            middle = complex(left.value + right.value, -bottom.value - top.value) / 2
+            width, height = right.value - left.value, top.value - bottom.value
+            if min(width, height) < min(4, max(width, height) / 1.5):
+                half = complex(width / 2) if width > height else complex(0, height / 2)
+                yield PdfStroke(middle - half, middle + half)
+        elif kind == api.FPDF_PAGEOBJ_FORM and depth < 3 and (count := api.FPDFFormObj_CountObjects(drawn)) < MAX_DRAWN:
+            api.FPDFPageObj_GetMatrix(drawn, matrix := api.FS_MATRIX())
+            inner = [api.FPDFFormObj_GetObject(drawn, number) for number in range(count)]
+            for stroke in drawn_strokes(inner, depth + 1):
+                yield PdfStroke(moved(stroke.one_end, matrix), moved(stroke.other_end, matrix))
 
 
-def column_lines(runs: list[PdfRun]) -> Iterator[str]:
-    """The rows from the top down, however they were drawn, with spaces that keep each run under those above it."""
-    if not runs:
-        return
-    margin = sorted(run.left for run in runs)[len(runs) // 20]  # a stray footer must not indent all the rest
+def moved(place: complex, matrix: Any) -> complex:
+    x, y = place.real, -place.imag
+    return complex(matrix.a * x + matrix.c * y + matrix.e, -(matrix.b * x + matrix.d * y + matrix.f))
+
+
+def struck_characters(text: PdfText, pieces: Sequence[PdfPiece], strokes: Sequence[PdfStroke]) -> set[int]:
+    """A strike runs through the middle of its letters, and starts and ends with them. A rule or an arrow goes on."""
+    struck: set[int] = set()
+    by_turn = numbers_by_key([piece.upright for piece in pieces])
+    for upright in by_turn.keys() & {1, -1, 1j, -1j}:
+        level = sorted((pieces[number] for number in by_turn[upright]), key=lambda piece: piece.first.imag)
+        heights = [piece.first.imag for piece in level]
+        tallest = max(piece.em for piece in level)
+        for one_end, other_end, is_annotation in strokes:
+            start, end = sorted((one_end * upright, other_end * upright), key=attrgetter("real"))
+            low, high = (0, 0.75) if is_annotation else (0.17, 0.48)  # ems above the letters' base
+            near = level[bisect_right(heights, start.imag) : bisect_right(heights, start.imag + high * tallest)]
+            crossed = [piece for piece in near if low < (piece.first.imag - start.imag) / piece.em < high]
+            if crossed and abs(end.imag - start.imag) < 2:
+                struck.update(characters_under(text, crossed, start, end, is_annotation))
+    return struck
+
+
+def characters_under(
+    text: PdfText, pieces: Sequence[PdfPiece], start: complex, end: complex, is_sure: bool
+) -> list[int]:
+    """Those between a level line's ends, if the line is known to strike them, or else fits them."""
+    met = [piece for piece in pieces if piece.first.real < end.real and piece.last.real + piece.em > start.real]
+    extents = {at: text.extent(at, piece.upright) for piece in met for at in range(piece.start, piece.end)}
+    under = {at: extent for at, extent in extents.items() if start.real < sum(extent) / 2 < end.real}
+    if is_sure or not under:
+        return list(under)
+    lefts, rights = zip(*sorted(under.values()))
+    gaps = [left - right for right, left in zip((start.real, *rights), (*lefts, end.real))]
+    em = met[0].em
+    is_fit = -0.15 * em < min(gaps[0], gaps[-1]) <= max(gaps[0], gaps[-1]) < 0.45 * em and max(gaps) < 1.5 * em
+    # A raised letter may be underlined, a note of music stands on its line, and a C with bars is a euro sign.
+    pierced = (at for at in under if (text.place(at) * met[0].upright).imag > start.imag and not text.is_unmapped(at))
+    return list(under) if is_fit and WORD_OR_DIGIT.search("".join([text.text[at] for at in pierced])) else []
+
+
+def struck_text(text: str, piece: PdfPiece, struck: set[int]) -> str:
+    parts = groupby(range(piece.start, piece.stop), struck.__contains__)
+    return "".join(
+        ("~~{}~~" if is_struck else "{}").format("".join(text[at] for at in ats)) for is_struck, ats in parts
+    )
+
+
+def joined_to(words: str, before: PdfPiece, piece: PdfPiece, text: PdfText) -> str:
+    """A run's words as they are when a piece on another level follows. PDFium may have put a space between them."""
+    if piece.first.real - text.extent(before.end - 1, before.upright)[1] > 0.15 * max(before.em, piece.em):
+        return words
+    words = words.rstrip()
+    rise = (before.last.imag - piece.first.imag) / before.em
+    follows_digit = words[-1].isdigit()
+    is_figure = bool(FIGURE.match(text.text, piece.start))
+    if piece.em > 1.1 * before.em:  # it is back on the line
+        return words + " " * (follows_digit and text.text[piece.start].isdigit())
+    if rise > 0.25 or (rise > 0.15 and piece.em < 0.9 * before.em):  # a million must not read as 106
+        return words + "^" * (is_figure or (follows_digit and bool(RAISED_LETTER.match(text.text, piece.start))))
+    return words + "_" * (follows_digit and is_figure and rise < 0 and piece.em < 0.9 * before.em)
+
+
+def run_of(pieces: Sequence[PdfPiece], text: PdfText, struck: set[int]) -> PdfRun:
+    base = before = pieces[0]
+    words = ""
+    for piece in pieces:
+        if abs(piece.first.imag - before.last.imag) > LEVEL * before.em and words:
+            words = joined_to(words, before, piece, text)
+            base = max(base, piece, key=attrgetter("em"))
+        words += struck_text(text.text, piece, struck) if struck else text.text[piece.start : piece.stop]
+        before = piece
+    words = " ".join(words.split())
+    words = words.replace("~~~~", "").replace("~~ ~~", " ") if struck else words
+    return PdfRun(words, pieces[0].first.real, base.first.imag, base.em, base.upright.real < 0.9)
+
+
+def pdf_runs(text: PdfText, strokes: Sequence[PdfStroke]) -> Iterator[PdfRun]:
+    """A page's runs, in the order in which they are drawn."""
+    pieces: list[PdfPiece] = []
+    text.cut((0, len(text.text)), pieces)
+    struck = struck_characters(text, pieces, strokes) if strokes else set()
+    first = 0
+    for number, (piece, following) in enumerate(zip(pieces, pieces[1:]), 1):
+        gap = (following.first - piece.last) / (piece.em if piece.em > following.em else following.em)
+        # No more than the last character and a space lie between. A field's value will stand after its blank.
+        if abs(gap) > 1.3 or abs(gap.imag) > 0.7 or text.text.startswith("___", piece.start):
+            yield run_of(pieces[first:number], text, struck)
+            first = number
+    if pieces:
+        yield run_of(pieces[first:], text, struck)
+
+
+def pdf_string(function: Callable[..., int], *arguments: object) -> str:
+    """The text that one of PDFium's functions writes into a buffer."""
+    from ctypes import c_ushort
+
+    size = function(*arguments, None, 0)
+    function(*arguments, buffer := (c_ushort * (size // 2 + 1))(), size)
+    return bytes(buffer).decode("utf-16-le", "replace").rstrip("\0")
+
+
+def field_value(form: Any, field: Any) -> str:
+    """What a field shows. Without the file's list of fields, PDFium knows only what the field itself says."""
+    api = pdfium()
+    kind = api.FPDFAnnot_GetFormFieldType(form, field)
+    state = pdf_string(api.FPDFAnnot_GetStringValue, field, b"AS")
+    if kind == api.FPDF_FORMFIELD_PUSHBUTTON:
+        return ""
+    if kind in (api.FPDF_FORMFIELD_CHECKBOX, api.FPDF_FORMFIELD_RADIOBUTTON) or (kind < 0 and state):
+        value = pdf_string(api.FPDFAnnot_GetFormFieldValue, form, field)
+        is_ticked = state != "Off" if state else kind == api.FPDF_FORMFIELD_CHECKBOX and value not in ("", "Off")
+        return "[x]" if is_ticked or api.FPDFAnnot_IsChecked(form, field) else "[ ]"
+    if kind == api.FPDF_FORMFIELD_SIGNATURE:
+        return "[signed]" if api.FPDFAnnot_HasKey(field, b"V") else ""
+    if kind < 0:
+        return pdf_string(api.FPDFAnnot_GetStringValue, field, b"V")
+    options = range(api.FPDFAnnot_GetOptionCount(form, field))
+    chosen = [number for number in options if api.FPDFAnnot_IsOptionSelected(form, field, number)]
+    labels = ", ".join(pdf_string(api.FPDFAnnot_GetOptionLabel, form, field, number) for number in chosen)
+    value = labels or pdf_string(api.FPDFAnnot_GetFormFieldValue, form, field)
+    is_password = api.FPDFAnnot_GetFormFieldFlags(form, field) & api.FPDF_FORMFLAG_TEXT_PASSWORD
+    return "*" * len(value) if is_password else value
+
+
+def annotation_text(form: Any, annotation: Any) -> str:
+    """What an annotation writes on its page. A comment, which opens beside the page, writes nothing."""
+    api = pdfium()
+    kind = api.FPDFAnnot_GetSubtype(annotation)
+    if kind == api.FPDF_ANNOT_WIDGET:
+        return field_value(form, annotation)
+    contents = partial(pdf_string, api.FPDFAnnot_GetStringValue, annotation)
+    if kind == api.FPDF_ANNOT_STAMP:
+        return f"[stamp: {contents(b'Contents') or contents(b'Name')}]"
+    if kind == api.FPDF_ANNOT_FREETEXT:
+        return contents(b"Contents") or plain_text([parse_html(contents(b"RC"), "", Deadline()).root])
+    return ""
+
+
+def visible_annotations(page: Any) -> Iterator[Any]:
+    api = pdfium()
+    unseen = api.FPDF_ANNOT_FLAG_HIDDEN | api.FPDF_ANNOT_FLAG_NOVIEW
+    for number in range(api.FPDFPage_GetAnnotCount(page.raw)):
+        annotation = api.FPDFPage_GetAnnot(page.raw, number)
+        is_link = api.FPDFAnnot_GetSubtype(annotation) == api.FPDF_ANNOT_LINK  # as most are
+        if not is_link and not api.FPDFAnnot_GetFlags(annotation) & unseen:
+            yield annotation
+        api.FPDFPage_CloseAnnot(annotation)
+
+
+def corners_of(annotation: Any) -> tuple[complex, complex]:
+    pdfium().FPDFAnnot_GetRect(annotation, box := pdfium().FS_RECTF())
+    return complex(box.left, -box.top), complex(box.right, -box.bottom)
+
+
+def annotation_runs(words: str, corners: tuple[complex, complex], text: PdfText, rotation: int) -> Iterator[PdfRun]:
+    """An annotation's lines, in its box: from the top if it has room for more, else in the middle."""
+    upright = 1j ** (rotation // 90)
+    one, other = (corner * upright for corner in corners)
+    top, height = min(one.imag, other.imag), abs(one.imag - other.imag)
+    lines = [line for line in map(" ".join, map(str.split, words.splitlines())) if line]
+    if height and one.real != other.real and text.is_on_page(middle := sum(corners) / 2, middle):
+        step = height / len(lines) if height < 2 * ROW * len(lines) else ROW
+        em = min(step, 10)
+        for number, line in enumerate(lines):
+            yield PdfRun(line, min(one.real, other.real), top + (number + 0.5) * step + 0.3 * em, em, rotation != 0)
+
+
+def annotated_strokes(annotation: Any) -> Iterator[PdfStroke]:
+    """The lines of a StrikeOut annotation: one through each of its quadrilaterals, or else through its box."""
+    api = pdfium()
+    boxes = []
+    for number in range(api.FPDFAnnot_CountAttachmentPoints(annotation)):
+        api.FPDFAnnot_GetAttachmentPoints(annotation, number, quad := api.FS_QUADPOINTSF())
+        xs, ys = (quad.x1, quad.x2, quad.x3, quad.x4), (quad.y1, quad.y2, quad.y3, quad.y4)
+        boxes.append((complex(min(xs), -max(ys)), complex(max(xs), -min(ys))))
+    for one, other in boxes or [corners_of(annotation)]:
+        middle = (one + other) / 2
+        yield PdfStroke(complex(one.real, middle.imag), complex(other.real, middle.imag), True)
+        yield PdfStroke(complex(middle.real, one.imag), complex(middle.real, other.imag), True)  # for turned text
+
+
+def pdf_columns(runs: Sequence[PdfRun]) -> list[list[PdfRun]]:
+    """A new column starts where drawing goes back up to put prose beside prose."""
+    rows = [run.y // ROW if len(run.text) > 24 else None for run in runs]  # most labels and cells are shorter
+    last_in_row = {row: number for number, row in enumerate(rows)}
+    columns: list[list[PdfRun]] = [[]]
+    shared: set[float] = set()  # the rows in which both this column and a later run have prose
+    for number, (run, row) in enumerate(zip(runs, rows)):
+        if run.y < runs[number - 1].y - run.em and sum(other >= run.y // ROW for other in shared) > 1:
+            columns.append([])
+            shared.clear()
+        columns[-1].append(run)
+        if row is not None:
+            (shared.add if last_in_row[row] > number else shared.discard)(row)
+    return columns
+
+
+def add_to_columns(columns: list[list[PdfRun]], added: Iterable[PdfRun]) -> None:
+    """Put each run in the column of the nearest text in its row."""
+    starts = defaultdict(set)
+    for number, column in enumerate(columns):
+        for run in column:
+            starts[run.y // ROW].add((run.left, number))
+    for run in added:
+        near = [start for shift in (-1, 0, 1) for start in starts[run.y // ROW + shift]]
+        before = [start for start in near if start[0] <= run.left]
+        columns[max(before)[1] if before else min(near, default=(0, -1))[1]].append(run)
+
+
+def rows_of(runs: Iterable[PdfRun]) -> list[list[PdfRun]]:
+    """From the top down, however they were drawn. A stamp or an axis's label comes last."""
+    rows: list[list[PdfRun]] = []
+    for run in sorted(runs, key=attrgetter("is_turned", "y")):
+        if not rows or abs(run.y - rows[-1][0].y) > 0.7 * run.em:
+            rows.append([])
+        rows[-1].append(run)
+    return [sorted(row, key=attrgetter("left")) for row in rows]
+
+
+def margin_of(rows: Sequence[Sequence[PdfRun]]) -> float:
+    """Where the text starts. A header, a footer or a stray note further left must not indent all the rest."""
+    gaps = [number for number in range(1, len(rows)) if abs(rows[number][0].y - rows[number - 1][0].y) > 2 * ROW]
+    first = next((gap for gap in gaps if gap <= 2), 0)
+    end = next((gap for gap in gaps if gap >= len(rows) - 4), len(rows))
+    lefts = sorted(row[0].left for row in (rows[first:end] if end - first > 2 else rows))
+    return lefts[len(lefts) // 20]
+
+
+def column_lines(runs: Sequence[PdfRun]) -> Iterator[str]:
+    """A column's rows, with spaces that keep each run under those above it."""
+    rows = rows_of(runs)
+    margin = margin_of(rows)
     em = sorted(run.em for run in runs)[len(runs) // 2]
-    rows = defaultdict(list)
-    top = math.inf
-    for run in sorted(runs, key=attrgetter("is_turned", "y")):  # a stamp or an axis's label comes last
-        if abs(run.y - top) > 0.7 * run.em:
-            top = run.y
-        rows[top].append((run.left, run.text))
-    for row in rows.values():
+    for row in rows:
         line = ""
-        for left, text in sorted(row):
-            indent = round(2.2 * (left - margin) / em)  # an em holds about so many characters
-            line = line.ljust(min(indent, 300)) + " ".join(text.split()) + "  "
+        for run in row:
+            indent = round(2.2 * (run.left - margin) / em)  # an em holds about so many characters
+            line = line.ljust(min(indent, 300)) + run.text + "  "
         yield line.rstrip()
 
 
-def pdf_lines(runs: list[PdfRun]) -> Iterator[str]:
-    """A page's lines. A new column starts where drawing goes back up to put prose beside prose."""
-    for at, run in enumerate(runs):
-        goes_up = run.y < runs[at - 1].y - run.em
-        if goes_up and len(prose_heights(runs[:at], run.y) & prose_heights(runs[at:], run.y)) > 1:
-            return chain(column_lines(runs[:at]), pdf_lines(runs[at:]))
-    return column_lines(runs)
+class PdfPage(NamedTuple):
+    text: str
+    is_loaded: bool = True
+    unmapped: int = 0  # characters
 
 
-def mended_words(text: str) -> str:
-    """Put accents on their letters. Join a broken word, unless the file knows it only as two words."""
-    known = set(text.split())
+def pdf_page(page: Any) -> PdfPage:
+    api = pdfium()
+    text = PdfText(page)
+    count = api.FPDFPage_CountObjects(page.raw)
+    objects = list(map(partial(api.FPDFPage_GetObject, page.raw), range(count if count < MAX_DRAWN else 0)))
+    strokes = list(drawn_strokes(objects))
+    added: list[PdfRun] = []
+    for annotation in visible_annotations(page):
+        if api.FPDFAnnot_GetSubtype(annotation) == api.FPDF_ANNOT_STRIKEOUT:
+            strokes += annotated_strokes(annotation)
+        elif (words := annotation_text(page.formenv, annotation)).strip():
+            added += annotation_runs(words, corners_of(annotation), text, page.get_rotation())
+    columns = pdf_columns(list(pdf_runs(text, strokes)))
+    if added:
+        add_to_columns(columns, added)
+    lines = [line for column in columns if column for line in column_lines(column)]
+    return PdfPage("\n".join(lines), unmapped=text.unmapped + text.text.count("\ufffd"))
 
-    def joined(found: Any) -> Any:
-        word = "".join(found.groups())
-        return found[0] if word not in known and known.issuperset(found.groups()) else word
 
-    text = re.sub("¨([AEIOUaeiou])", "\\1\u0308", text)  # TeX draws an accent by itself, before its letter
-    text = re.sub("´([AEIOUaeiou])", "\\1\u0301", text)
-    text = re.sub(r"\b(?<!-)(\w+)\xad([^\W\dA-Z]+)", joined, text)
+BROKEN_WORD = pattern(r"(?<![\w/@.:=-])(\w+)\xad([^\W\dA-Z]+)(?![\w/@-]|\.\w)")  # and no part of a URL or an address
+WHOLE_WORD = pattern(r"[\w\xad-]+")
+LOOSE_ACCENT = pattern("([¨´])([AEIOUaeiou])")  # TeX draws an accent by itself, before its letter
+ACCENTS = {"¨": "\u0308", "´": "\u0301"}
+
+
+def mended_words(text: str, known: set[str]) -> str:
+    """Put accents on their letters. A hyphen at a line's end stays, unless the file has the word only without one."""
+
+    def joined(found: re.Match[str]) -> str:
+        word = found[1] + found[2]
+        return word if word.lower() in known and f"{found[1]}-{found[2]}".lower() not in known else found[0]
+
+    text = BROKEN_WORD.sub(joined, text) if "\xad" in text else text
+    text = LOOSE_ACCENT.sub(lambda found: found[2] + ACCENTS[found[1]], text)
     return unicodedata.normalize("NFC", text.replace("\xad", "-"))
 
 
-def pdf_contents(body: bytes) -> Json:
-    """A file's title, its text with a form feed between pages, and its outline as each page's levels and titles."""
-    from pypdfium2 import PdfDocument  # type: ignore[import-untyped]
+def pdf_pages(document: Any) -> list[PdfPage]:
+    pages = []
+    for number in range(len(document)):
+        try:
+            with closing(document[number]) as page:
+                pages.append(pdf_page(page))
+        except imported("pypdfium2").PdfiumError:
+            pages.append(PdfPage("", is_loaded=False))
+    known = set(WHOLE_WORD.findall(" ".join({word for page in pages for word in page.text.lower().split()})))
+    return [page._replace(text=mended_words(page.text, known)) for page in pages]
 
-    with PdfDocument(body) as document:
-        if document.init_forms():
-            for page in document:
-                page.flatten()  # the values of its fields are text when the page is next loaded
-        text = "\f".join("\n".join(pdf_lines(pdf_runs(page.get_textpage()))) for page in document)
-        outline = defaultdict(list)
+
+class PdfContents(NamedTuple):
+    """What the child says of a file, as JSON."""
+
+    pages: Sequence[PdfPage] = ()
+    title: str = ""
+    outline: Sequence[tuple[int, int, str]] = ()  # each entry's page, level and title
+    attachments: Sequence[str] = ()  # their names
+    is_xfa: bool = False  # its pages only stand in for a form that a viewer would build
+    error_code: int = 0  # PDFium's, if it refused the file
+
+
+def pdf_contents(body: bytes) -> PdfContents:
+    package = imported("pypdfium2")
+    try:
+        document = package.PdfDocument(body)
+    except package.PdfiumError as error:
+        return PdfContents(error_code=error.err_code or PDF_DAMAGED)
+    with document:
+        document.init_forms()
+        outline = []
         for entry in document.get_toc(max_depth=6):
             with suppress(Exception):  # an entry that leads nowhere costs only itself
-                outline[entry.get_dest().get_index() + 1].append((entry.level + 1, one_line(entry.get_title(), 200)))
+                outline.append((entry.get_dest().get_index() + 1, entry.level + 1, one_line(entry.get_title(), 200)))
         title = ""
         with suppress(ValueError):  # so does a title in a broken encoding
             title = document.get_metadata_value("Title")
-    return {"title": title, "text": mended_words(text), "outline": outline}
+        attached = (pdfium().FPDFDoc_GetAttachment(document, number) for number in range(document.count_attachments()))
+        names = [one_line(pdf_string(pdfium().FPDFAttachment_GetName, attachment)) for attachment in attached]
+        is_xfa = document.get_formtype() == pdfium().FORMTYPE_XFA_FULL
+        return PdfContents(pdf_pages(document), title, outline, names, is_xfa)
 
 
 def answer_pdf(body: bytes) -> None:
-    """Write one line of JSON: a file's contents, or PDFium's code for its failure."""
+    """Write one line of JSON. A child that has failed ends, since its state is unknown."""
     try:
         print(json.dumps(pdf_contents(body)))
-    except Exception as error:
-        print(json.dumps(getattr(error, "err_code", None)))
+    except BaseException:
+        os._exit(1)
 
 
-def serve_pdfs() -> None:
+PDF_DAMAGED = 3  # FPDF_ERR_FORMAT
+PDF_LOCKED = (4, 5)  # FPDF_ERR_PASSWORD and FPDF_ERR_SECURITY
+OLDEST_PDFIUM = (5, 10)
+READY = b"ready"
+
+
+def serve_pdfs(memory: int) -> None:
     """The child's whole life. Each file comes on stdin, after a line with its length."""
     with suppress(Exception):  # not every system has this limit
         import resource
 
-        resource.setrlimit(resource.RLIMIT_AS, (PDF_MEMORY, PDF_MEMORY))
-    imported("pypdfium2")  # on Windows, loading a library can hang while another thread reads stdin
+        resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
+    import pypdfium2  # type: ignore[import-untyped]  # on Windows, loading it can hang while a thread reads stdin
+
+    version = getattr(pypdfium2, "PYPDFIUM_INFO", None)
+    if not version or (version.major, version.minor) < OLDEST_PDFIUM:
+        sys.exit("pypdfium2 is older than {}.{}".format(*OLDEST_PDFIUM))
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # until now, the parent has read it for the cause of a failure
+    gc.set_threshold(100_000)  # a page is thousands of objects with no cycles
+    print(READY.decode())
     for length in sys.stdin.buffer:  # this thread stays free to see the parent go, even while PDFium hangs
         spawn(answer_pdf, sys.stdin.buffer.read(int(length)))
     os._exit(0)
 
 
-def start_pdf_child() -> Any:
-    """Run this file again, with our packages but none of our settings."""
-    from importlib.util import find_spec
-    from subprocess import DEVNULL, PIPE, Popen
-
-    if not find_spec("pypdfium2"):
-        imported("pypdfium2")  # this fails, and names the remedy
-    environment = present({name: os.getenv(name) for name in ("SYSTEMROOT", "LD_LIBRARY_PATH", "PYTHONHOME")})
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    with suppress(OSError):
-        command = [sys.executable, "-Bu", __file__, "--read-pdfs"]
-        return Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment)
-    raise WebSearchError("setup", "PDFs are read by a second Python process, which could not be started.")
+PDF_SECONDS = 120  # for one file, since `extract` and indexing have no deadline of their own
+PDF_CHILDREN = 6
+PDF_MEMORY = 160 * MB  # for each of those
+LARGE_PDF_MEMORY = 1024 * MB  # for the one further child, which reads what they cannot
+QUICK_PDF_SECONDS = 1  # a child that worked for longer may have grown, and is not kept
+# The child outlives a signal to the whole service, since it ends with its parent. It takes the parent's import path,
+# in the same order, before it imports anything.
+CHILD_START = """import sys; _, way, source, memory, *sys.path = sys.argv[1:]; import runpy, signal
+signal.signal(signal.SIGTERM, signal.SIG_IGN); getattr(runpy, way)(source)["serve_pdfs"](int(memory))"""
 
 
-def ask_pdf_child(child: Any, body: bytes, _: Deadline) -> Any:
-    """The child's answer, or None if it died."""
-    with suppress(OSError):
-        child.stdin.write(b"%d\n%b" % (len(body), body))
-        child.stdin.flush()
-        return parse_json(child.stdout.readline(MAX_FILE))
+def cannot_start(cause: str) -> WebSearchError:
+    remedy = f"Mend that, or install it afresh: {sys.executable} -m pip install --upgrade --force-reinstall pypdfium2"
+    return WebSearchError("setup", f"The process that reads PDFs with pypdfium2 could not start ({cause}). {remedy}")
 
 
-def stop_pdf_child(child: Any) -> None:
-    with suppress(OSError), child:  # leaving the block closes its pipes and waits for it
-        child.kill()
+class PdfChild:
+    """This file, run again with our packages but none of our settings."""
+
+    def __init__(self, memory: int):
+        from importlib.machinery import PathFinder
+        from importlib.util import find_spec
+        from subprocess import PIPE, STDOUT, Popen
+
+        if getattr(sys, "frozen", False) or "__compiled__" in globals() or not sys.executable:
+            raise WebSearchError("setup", "PDFs are read by a second Python, and a frozen program has none to start.")
+        if not find_spec("pypdfium2"):
+            imported("pypdfium2")  # this fails, and names the remedy
+        spec = PathFinder.find_spec(NAME.replace("-", "_"))
+        # As a module it is compiled already, and may lie in a zip.
+        source = ["run_module", spec.name] if spec and spec.origin == __file__ else ["run_path", __file__]
+        command = [sys.executable, "-Buc", CHILD_START, "--read-pdfs", *source, str(memory), *map(str, sys.path)]
+        environment = present({name: os.getenv(name) for name in ("SYSTEMROOT", "LD_LIBRARY_PATH", "PYTHONHOME")})
+        try:
+            self.process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT, env=environment)
+        except OSError as error:
+            raise cannot_start(str(error)) from None
+        self.is_ready = False
+
+    def ask(self, body: bytes, _: Deadline) -> PdfContents | None:
+        """Its answer, or None if it died of the file."""
+        sink, source = self.process.stdin, self.process.stdout
+        assert sink and source
+        said = b"it said nothing"
+        while not self.is_ready:
+            if not (line := source.readline(CHUNK)):
+                raise cannot_start(one_line(said.decode(errors="replace")))
+            said = line
+            self.is_ready = line.strip() == READY
+        with suppress(OSError):
+            sink.writelines([b"%d\n" % len(body), body])
+            sink.flush()
+            if answer := parse_json(source.readline(MAX_FILE)):
+                return PdfContents(list(starmap(PdfPage, answer[0])), *answer[1:])
+        return None
+
+    def stop(self) -> None:
+        with suppress(OSError), self.process:  # leaving the block closes its pipes and waits for it
+            self.process.kill()
 
 
 class PdfWorker:
     """Has PDFs read by child processes. Each file has a child to itself, so a slow one holds up no other."""
 
     def __init__(self) -> None:
-        self.idle: list[Any] = []  # a list's pop and append need no lock
+        self.idle: list[PdfChild] = []  # a list's pop and append need no lock
+        self.places = {PDF_MEMORY: threading.Semaphore(PDF_CHILDREN), LARGE_PDF_MEMORY: threading.Semaphore()}
 
-    def take(self) -> Any:
+    def take(self, memory: int) -> PdfChild:
         """An idle child that is still alive, or else a new one."""
         with suppress(IndexError):
-            while (child := self.idle.pop()).poll() is not None:
-                stop_pdf_child(child)
-            return child
-        return start_pdf_child()
+            while memory == PDF_MEMORY:
+                if (child := self.idle.pop()).process.poll() is None:
+                    return child
+                child.stop()
+        return PdfChild(memory)
 
-    def read(self, body: bytes, deadline: Deadline) -> Any:
-        """What `answer_pdf` says of a file. A child is kept only if it gave a clear answer, and in time."""
-        deadline.reserve(40 * MB, "PDF children")  # what one usually takes; this bounds their number
-        child = self.take()
-        answer = None
+    def read(self, body: bytes, deadline: Deadline) -> PdfContents:
+        deadline = Deadline(PDF_SECONDS, deadline)
+        for memory, places in self.places.items():
+            if len(body) < memory / 2:
+                deadline.wait(places.acquire)
+                with ExitStack() as held:
+                    held.callback(places.release)
+                    if contents := self.read_in(memory, body, deadline):
+                        return contents
+        problem = f"The PDF reader crashed on this file, or needed over {LARGE_PDF_MEMORY // MB:,} MB for it."
+        raise WebSearchError("unreadable", f"{problem} Split it, or print it to a new PDF.")
+
+    def read_in(self, memory: int, body: bytes, deadline: Deadline) -> PdfContents | None:
+        child = self.take(memory)
+        started = time.monotonic()
+        contents = None
         try:
-            answer = within(Deadline(PDF_SECONDS, deadline), partial(ask_pdf_child, child, body))
+            contents = within(deadline, partial(child.ask, body))
         finally:
-            if answer and len(self.idle) < 2:
+            is_small = memory == PDF_MEMORY and time.monotonic() - started < QUICK_PDF_SECONDS
+            if contents and is_small and len(self.idle) < 2:
                 self.idle.append(child)
             else:
-                stop_pdf_child(child)
-        return answer
+                child.stop()
+        return contents
 
     def close(self) -> None:
         """End the idle children. One that is at work ends with its call's deadline, or with this object."""
         for child in self.idle:
-            stop_pdf_child(child)
+            child.stop()
 
     __del__ = close  # a Client that is dropped unclosed must leave no process behind
 
@@ -5791,34 +6223,69 @@ MAILBOX = "A mailbox (.mbox) is not read. Export its messages as .eml files."
 SITE_PAGE = "A SharePoint page's file is not read, since only SharePoint can show it. Save the page from a browser."
 
 
-def read_pdf(reading: Reading) -> Page:
-    answer = reading.pdfs.read(reading.response.body, reading.deadline)
-    if answer in (4, 5):  # FPDF_ERR_PASSWORD and FPDF_ERR_SECURITY
+MANY_UNMAPPED = 40  # characters on a page; fewer are mostly the signs of formulas
+XFA_FORM = "It is an XFA form, whose content is not read. Print it to a new PDF from Adobe Reader."
+
+
+def pdf_page_text(page: PdfPage) -> str:
+    """What was not read is said on the page too, since a search shows only that."""
+    if not page.is_loaded:
+        return "(this page is damaged, and was not read)"
+    text = visible(well_formed(page.text)) or "(no text; it may be a scan)"
+    is_doubtful = page.unmapped >= min(MANY_UNMAPPED, len(text) / 2)
+    return f"(a font here has no map to Unicode, so letters may be wrong)\n{text}" if is_doubtful else text
+
+
+def pdf_notes(contents: PdfContents) -> Iterator[str]:
+    def named(chosen: Callable[[PdfPage], object]) -> str:
+        return one_line(", ".join(str(number) for number, page in enumerate(contents.pages, 1) if chosen(page)), 100)
+
+    if damaged := named(lambda page: not page.is_loaded):
+        yield f"These pages are damaged, and were not read: {damaged}"
+    if doubtful := named(attrgetter("unmapped")):
+        yield f"A font has no map to Unicode, so some signs may be wrong (OCR would mend that) on pages {doubtful}"
+    if contents.is_xfa:
+        yield XFA_FORM
+    if contents.attachments:
+        names = untrusted(", ".join(contents.attachments))
+        yield f"Its attached files were not read, and if it is a portfolio, this is only its cover: {names}"
+
+
+def check_pdf(contents: PdfContents) -> None:
+    if contents.error_code in PDF_LOCKED:
         raise locked()
-    if answer == 3:  # FPDF_ERR_FORMAT
+    if not any(page.is_loaded for page in contents.pages):
         raise WebSearchError("unreadable", "It is damaged, and cannot be read. Get another copy.")
-    if not as_object(answer):
-        raise WebSearchError("internal", "The PDF reader crashed, ran out of memory or gave up. Try another copy.")
-    whole = visible(well_formed(answer["text"]))
-    if not whole.strip():
-        raise WebSearchError("unreadable", "It is a scan, or has no text. Run it through OCR, such as ocrmypdf.")
-    content = ""
-    anchors = {}
+    if not any(page.text.strip() for page in contents.pages):
+        scan = "It is a scan, or has no text. Run it through OCR, such as ocrmypdf."
+        raise WebSearchError("unreadable", " ".join(pdf_notes(contents)) or scan)
+
+
+def line_of(title: str, text: str) -> int:
+    """Where the line starts that has this title, perhaps after a number. 0 if there is none."""
+    wanted = "".join(title.lower().split())
+    start = 0
+    for line in text.split("\n"):
+        letters = line.replace(" ", "")
+        if 0 <= len(letters) - len(wanted) <= 12 and letters.lower().endswith(wanted):
+            return start
+        start += len(line) + 1
+    return 0
+
+
+def read_pdf(reading: Reading) -> Page:
+    contents = reading.pdfs.read(reading.response.body, reading.deadline)
+    check_pdf(contents)
+    reading.notes.extend(pdf_notes(contents))
+    parts = [f"[Page {number}]\n{pdf_page_text(page)}\n\n" for number, page in enumerate(contents.pages, 1)]
+    starts = [0, *accumulate(map(len, parts))]
     headings = []
-    for number, text in enumerate(whole.split("\f"), 1):
-        start = anchors[f"page={number}"] = len(content)
-        part = f"[Page {number}]\n{text or '(no text; it may be a scan)'}\n\n"
-        content += part
-        for level, title in reading.deadline.each(answer["outline"].get(str(number), ())):
-            line = re.search(r"(?im)^ *(?:\S.{0,11})?" + r"\s*".join(map(re.escape, title.split())) + "$", part)
-            headings.append(Heading(start + (line.start() if line else 0), level, title))
-    return Page(
-        reading.response.url,
-        one_line(answer["title"]),
-        content.rstrip(),
-        headings=tuple(sorted(headings)),
-        anchors=anchors,
-    )
+    for number, level, title in reading.deadline.each(contents.outline):
+        if 0 < number <= len(parts):
+            headings.append(Heading(starts[number - 1] + line_of(title, parts[number - 1]), level, title))
+    anchors = {f"page={number}": start for number, start in enumerate(starts[:-1], 1)}
+    page = Page(reading.response.url, one_line(contents.title), "".join(parts).rstrip(), anchors=anchors)
+    return page._replace(headings=tuple(sorted(headings)))
 
 
 # For each kind of WebP: where its sizes start, their bits, and the bit at which the height starts.
@@ -5860,7 +6327,7 @@ class Reader(NamedTuple):
     read: Callable[[Reading], Document | Page]
     suffixes: str = ""
     signature: str = "(?!)"  # a pattern for its first bytes; for a zip, for PK and the list of what it holds
-    memory: int = 3  # what reading takes, in times the size; a Package reserves for its parts itself
+    memory: int = 3  # what reading takes, in times the size; Packages and PDF children have their own bounds
 
 
 OPEN_XML = "application/vnd.openxmlformats-officedocument."
@@ -5869,7 +6336,7 @@ READERS = {
     "text/html": Reader(read_html, "html htm xhtml", memory=25),
     "text/markdown": Reader(partial(read_text, is_markdown=True), "md markdown mdx", memory=8),
     "text/plain": Reader(read_text, memory=8),
-    "application/pdf": Reader(read_pdf, "pdf", r"(?:\xef\xbb\xbf)?\s{0,99}%PDF-", memory=20),
+    "application/pdf": Reader(read_pdf, "pdf", r"(?:\xef\xbb\xbf)?\s{0,99}%PDF-", memory=0),
     OPEN_XML + "wordprocessingml.document": Reader(
         partial(read_office, WordReader), "docx docm dotx", r"PK.*(?:wordprocessingml|ms-word)[\w.]{0,60}main\+xml"
     ),
@@ -6113,6 +6580,7 @@ UNSPACED_RUN = pattern(rf"([{UNSPACED}]+)")
 LITERAL = pattern(r'-(?<![\w-]-)-?[a-z][\w-]{0,40}|`[^\w\s`"]{1,4}`|[-+/<>=!?&|^%~:@.]{2,4}')
 SIGNS_IN_NAMES = {"plusplus ": pattern(r"\+\+(?<=\b[a-z]\+\+)"), "sharp ": pattern(r"#(?<=\b[a-z]#)(?![a-z])")}
 LINK_TARGET = pattern(r"\]\([^\s()]*\)")
+LAST_HYPHEN = pattern(r"-(?<=[^\W\d]-)[^\W\d]+(?=\S{0,3}(?:\n|  |\Z))")  # in a PDF, a broken word ends its line
 LINK = pattern(r"!?\[([^][]*)" + LINK_TARGET.pattern)
 QUOTED = pattern(r'(?<!\S)(-?)["“„]([^"“”]+)["”“](?!\S)')
 EXCLUDED_WORDS = pattern(r"(?<=\w)(?: -[^\W\d_]{4,})+$")
@@ -6137,9 +6605,12 @@ def literals_in(text: str) -> Texts:
 
 
 def word_line(text: str) -> str:
-    """The words, then the literals, so that those break no phrase."""
+    """The words, then the literals and what may be one broken word, so that those break no phrase."""
     text = LINK_TARGET.sub("]", text)
-    return f" {' '.join(words_of(text) + literals_in(text))} "
+    joined = [
+        name_of(text[max(0, found.start() - 40) : found.end()].split()[-1]) for found in LAST_HYPHEN.finditer(text)
+    ]
+    return f" {' '.join(words_of(text) + literals_in(text) + joined)} "
 
 
 def name_of(text: str) -> str:
@@ -8331,6 +8802,8 @@ class Update:
     def fail(self, url: str, error: WebSearchError) -> None:
         outcome = NOT_READ if error.kind in ("unreadable", "too_large") else FAILED
         self.skip(url, error.message, GONE if error.is_withdrawn else outcome)
+        if error.kind == "setup":
+            self.problems.append("This machine is not set up to read some files, for the reasons below.")
 
     def skip_by_glob(self, url: str, below: str, whole: str, is_page: bool = True) -> bool:
         if matches_any(below, whole, self.options.exclude):
@@ -8412,7 +8885,7 @@ class Update:
         if is_accepted:
             self.accept(gone | (fresh.keys() & kept), kept)
         self.draft.remove("pending AND source = ?", self.name)
-        lines += [f"  Not complete: {problem}" for problem in self.problems]
+        lines += [f"  Not complete: {problem}" for problem in dict.fromkeys(self.problems)]
         return "\n".join([*lines, *self.skipped()]), is_accepted and not self.problems
 
     def accept(self, replaced: Iterable[str], kept: Iterable[str]) -> None:
@@ -10485,6 +10958,12 @@ STEPS |= {"refused": "address policy", "provider": "reply", "http": "reply", "se
 PACKAGES = {"requests": "needed for the network", "html2text": "needed for Markdown", "pypdfium2": "optional, for PDFs"}
 PROXY_LOGIN = pattern(r"(?s)^(\w+://)?.*@")
 NETWORK_VARIABLES = "HTTPS_PROXY HTTP_PROXY ALL_PROXY NO_PROXY SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE PYTHONPATH"
+SAMPLE_PDF = b"""%PDF-1.4
+1 0 obj<</Type/Catalog/Pages 2 0 R>>endobj 2 0 obj<</Type/Pages/Count 1/Kids[3 0 R]>>endobj
+3 0 obj<</Type/Page/Parent 2 0 R/MediaBox[0 0 99 99]/Contents 4 0 R>>endobj
+4 0 obj<</Length 30>>stream
+BT /F 9 Tf 9 9 Td (text) Tj ET
+endstream endobj trailer<</Root 1 0 R>>"""
 
 
 def versions() -> Iterator[str]:
@@ -10551,6 +11030,8 @@ def try_provider(provider: Provider) -> Results:
 
 def doctor(client: Client, url: str | None, say: Progress) -> bool:
     """Show the set-up, try each provider and the URL, and tell whether all of them worked."""
+    from importlib.util import find_spec
+
     config = client.config
     healthy = True
     settings = [f"{name} = {value}" for name, value in (config.changed() | inherited_variables()).items()]
@@ -10561,6 +11042,8 @@ def doctor(client: Client, url: str | None, say: Progress) -> bool:
     checks = {name: partial(try_provider, provider) for name, provider in client.providers.items()}
     if config.ca_bundle or config.client_cert:
         checks["certificate files"] = partial(make_tls_context, config, False, True)
+    if find_spec("pypdfium2"):
+        checks["reading a PDF"] = partial(client.extract, SAMPLE_PDF)
     if url:
         checks[url] = partial(client.fetch, url, fresh=True)
     say("Checks")
@@ -10744,6 +11227,4 @@ def main(argv: Names | None = None) -> int:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--read-pdfs"]:
-        serve_pdfs()
     sys.exit(main())
