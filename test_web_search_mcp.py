@@ -460,6 +460,18 @@ def test_the_readme_lists_every_setting_and_tool():
 # ======================================================================================================================
 
 
+def test_lines_that_a_full_log_drops_are_counted(monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(w.Log, "write", lambda log: None)
+    log = w.Log()
+    log.lines = queue.Queue(1)
+    for line in "abc":
+        log(line)
+    log.lines.get()
+    log("d")
+    assert log.lines.get() == "2 lines are missing here, since stderr was not read.\nd"
+
+
 def test_the_cache_is_bounded_by_bytes_and_by_age(monkeypatch):
     cache = w.Cache(10, len)
     for key in "abc":
@@ -1815,9 +1827,13 @@ def test_only_a_safe_image_becomes_an_image_block(serve, start):
     assert blocks == {"/ok": [image], "/wide": [], "/html": [], "/svg": []}
 
 
-@pytest.mark.parametrize(("label", "body"), [("euc-jp", b"\xfc\xe2"), ("iso-2022-jp", b"\x1b$B\x7c\x62\x1b(B")])
+@pytest.mark.parametrize(("label", "body"), [("euc-jp", b"\xad\xa1\xad\xea"), ("shift_jis", b"\x87\x40\x87\x8a")])
 def test_vendor_characters_are_read_as_browsers_read_them(label, body):
-    assert w.extract(f"<meta charset={label}>".encode() + body).content == "髙"
+    assert w.extract(f"<meta charset={label}>".encode() + body).content == "①㈱"
+
+
+def test_bytes_that_their_encoding_lacks_leave_a_mark():
+    assert w.extract(b"<meta charset=iso-2022-jp>a\x1b$B\x7c\x62\x1b(Bb").content == "a\ufffdb"
 
 
 @pytest.mark.parametrize("codec", ["cp1250", "cp1254", "cp1252", "utf-8"])
@@ -3623,7 +3639,8 @@ def test_no_query_is_read_as_syntax(indexed):
 
 def test_folder_pages_are_served_from_the_index_alone(indexed, folder):
     hit = indexed.search("vpn token")[0]
-    assert "needs a token" in hit.snippet and "ferry" not in hit.snippet
+    assert hit.snippet == indexed.fetch(hit.url).content
+    assert "ferry" not in indexed.search("vpn token", detail="snippet")[0].snippet
     (folder / "vpn.html").write_text("changed")
     result = tool("web_fetch", indexed, url=hit.url + "#set", fresh=True)
     assert page_text(result).startswith("## Setup") and f"copied on {date.today()}" in result
@@ -4122,9 +4139,9 @@ def test_with_a_login_only_what_is_named_is_requested(serve, tmp_path):
         "*": lambda seen: f"<p>common {seen.path}",
     })  # fmt: skip
     using = client(index=tmp_path / "i.db", headers=LOGIN)
-    with fails("unreadable", "--include 'wiki/*'") as caught:
+    with fails("unreadable", "can only read"):
         index(using, site.url)
-    assert "can only read" in str(caught.value) and targets(site) == {"/"}
+    assert targets(site) == {"/"}
     site.routes["/sitemap.xml"] = f"<urlset><loc>{site.url}/listed</loc></urlset>"
     index(using, site.url)
     assert targets(site) == {"/", "/listed"}
@@ -4535,7 +4552,8 @@ def test_a_withdrawn_page_leaves_no_trace_and_an_unchanged_one_is_not_sent_again
     site, path = serve({"*": page, "/robots.txt": "", "/sitemap.xml": ""}), tmp_path / "i.db"
     index(using := client(index=path), site.url)
     site.routes |= {"/a": reply("", 401), "/b": reply("", 403), "/robots.txt": "User-agent: *\nDisallow: /c"}
-    assert "0 are new or changed, 3 were removed" in index(using)
+    with fails("unreadable", "0 are new or changed, 3 were removed"):  # the 401 is a login
+        index(using)
     assert [letter for letter in "abcd" if f"{letter}zeppelin".encode() in path.read_bytes()] == ["d"]
 
 
@@ -4654,6 +4672,290 @@ def test_damage_anywhere_in_an_index_is_named_or_harmless(indexed):
             assert "damaged" in str(error) or error.kind == "refused"
 
 
+def test_a_slip_is_assumed_only_when_nothing_else_would_be_found(tmp_path):
+    using = library(tmp_path, {"a.md": "The board has oversight of the workshop."})
+    assert using.search("Workshop overnight ?").notes[0] == "These words occur nowhere in the index: overnight"
+    assert using.search("workshop (overnight)?").notes[0] == "These words occur nowhere in the index: overnight"
+    assert using.search("wrokshop?").notes[0] == "The index lacks wrokshop. Searched instead for: workshop"
+
+
+@pytest.mark.parametrize(
+    ("query", "word"),
+    [
+        ("DIN 5008", "DIN5008"),
+        ("letters after DIN 5008?", "DIN5008"),
+        ("EN 1090", "EN1090"),
+        ("Installation", "Softwareinstallation"),
+        ("Administration", "Systemadministration"),
+        ("verzekering", "ziektekostenverzekering"),
+        ("Versicherung", "Betriebshaftpflichtversicherung"),
+    ],
+)
+def test_a_word_is_found_where_it_is_joined_to_another(tmp_path, query, word):
+    using = library(tmp_path, {"a.md": f"{PROSE}\n\n" * 30 + f"See {word} here.", "b.md": "DIN A4 paper."})
+    hits = using.search(query)
+    assert word in hits[names(hits).index("a.md")].snippet
+    assert word in w.passages(using.fetch(hits[names(hits).index("a.md")].url), query)[0].text
+
+
+def test_a_stem_is_not_taken_for_the_start_of_a_compound(tmp_path):
+    assert library(tmp_path, {"a.md": "Ask support."}).search("portal") == []
+
+
+def test_an_endless_word_is_not_respelt(indexed):
+    tracemalloc.start()
+    indexed.search("7" * 4000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5 * w.MB
+
+
+def test_a_search_goes_on_in_the_file_that_it_opened_while_another_takes_its_place(tmp_path, monkeypatch):
+    using, stems = library(tmp_path, {"a.md": "The backup server."}), w.IndexFile.stems
+    add = partial(w.Index(using.config.index[0]).add_page, "https://h.example/", "New", "text")
+    monkeypatch.setattr(w.IndexFile, "stems", lambda file, db: (os.name == "nt" or add(), stems(file, db))[1])
+    assert names(using.search("bakcup sevrer")) == ["a.md"]
+
+
+def test_a_leading_short_page_is_shown_whole_unless_the_reply_must_be_small(tmp_path):
+    steps = "".join(
+        f"## Step {number}\n\nThe referral bonus is paid in month {number}. {PROSE}\n\n" for number in range(12)
+    )
+    text = f"# Referral bonus\n\n{steps}## Limits\n\nFormer staff do not count."
+    using = library(tmp_path, {"a.md": text})
+    assert using.search("referral bonus")[0].snippet == text
+    assert "month 11" in tool("web_search", using, query="bonus in month 11", contextMaxCharacters=900)
+
+
+def test_no_excerpt_ends_in_a_heading():
+    chance = random.Random(1)
+    for _ in range(40):
+        kinds = ["## Tide {0}\n\n", "Tide {0}\n-------\n\n", "## Tide {0}\n\n### " + "Long " * 30 + "\n\n"]
+        sections = [
+            chance.choice(kinds).format(n) + "The boat waits. " * chance.randint(1, 90) + "\n\n" for n in range(9)
+        ]
+        page = w.extract("".join(sections).encode(), "a.md")
+        for passage in w.passages(page, f"tide {chance.randrange(9)}", chance.randint(400, 2000)):
+            assert re.search(r"boat|waits|The", passage.text.rpartition("\n")[2])
+
+
+@pytest.mark.parametrize(
+    "front",
+    [
+        "---\nweight: 3\n---\n",
+        "\ufeff\n---\r\n# note\r\n\r\nweight: 3\r\n---\r\n",
+        "---\ntitle: >-\n  Tide\n  tables\n\nweight: 3\n...\n",
+        "+++\nweight = 3\n+++\n",
+        "---\n" + "tags: tide weight\n" * 400 + "---\n",
+    ],
+    ids=range(5),
+)
+@pytest.mark.parametrize("length", [1, 40])
+def test_front_matter_is_neither_excerpt_nor_title(tmp_path, front, length):
+    using = library(tmp_path, {"a.md": f"{front}# Tide tables\n\n" + f"{PROSE}\n\n" * length})
+    for detail in ("summary", "full"):
+        hit = using.search("tide weight", detail=detail)[0]
+        assert hit.title == "Tide tables"
+        assert "weight" not in hit.snippet
+
+
+def test_prose_between_two_rules_is_no_front_matter(tmp_path):
+    using = library(tmp_path, {"a.md": "---\nThe tide turns at noon.\n\n---\nMore."})
+    assert "turns at noon" in using.search("tide")[0].snippet
+
+
+@pytest.mark.parametrize("name", ["a.rst", "a.rst.txt", "a.md"])
+@pytest.mark.parametrize("above", ["", "=============\n", "=============\n "])
+def test_a_title_may_have_a_line_above_it(name, above):
+    page = w.extract(f"{above}Tide tables\n=============\n\nText.\n\nSpring\n------\n\nMore.".encode(), name)
+    assert page.title == "Tide tables"
+    assert [heading[1:] for heading in page.headings] == [(1, "Tide tables"), (2, "Spring")]
+
+
+@pytest.mark.parametrize("setting", [{"block_hosts": "hr.example"}, {"only_hosts": "it.example"}])
+@pytest.mark.parametrize(
+    "query", ['"closes the office"', "nihgtingale", "vpn nightingale", "ingale", "site:hr.example"]
+)
+def test_a_search_tells_nothing_of_pages_that_the_operator_hides(tmp_path, setting, query):
+    pages = [("https://it.example/", "VPN", "The VPN."), ("https://hr.example/", "", "Nightingale closes the office.")]
+    replies = []
+    for count in (1, 2):
+        w.Index(path := tmp_path / f"{count}.db").add_pages(pages[:count])
+        replies.append(tool("web_search", client(index=path, **setting), query=query))
+    assert replies[0] == replies[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        ({"query": "site:docs.example -site:docs.example/h/hr"}, {"new", "old"}),
+        ({"query": "site:docs.example", "recency": "year"}, {"new", "de"}),
+        ({"query": "site:docs.example", "language": "en"}, {"new", "old"}),
+        ({"query": "site:docs.example", "numResults": 2}, {"new", "de"}),
+        ({"query": "site:docs.example/h/old.md"}, {"old"}),
+        ({"query": "site:DOCS.example/H/HR"}, {"de"}),
+    ],
+)
+def test_site_alone_obeys_the_other_filters(tmp_path, arguments, shown):
+    docs = filled(tmp_path / "docs", {"old.md": "# Old", "new.md": "# New", "hr/de.md": "---\nlang: de\n---\nUrlaub"})
+    os.utime(docs / "old.md", (10**9, 10**9))
+    using = library(tmp_path, {}, address="https://docs.example/h")
+    assert set(re.findall(r"/(\w+)\.md", tool("web_search", using, **arguments))) == shown
+
+
+def test_site_alone_names_a_missing_index(tmp_path):
+    with fails("setup", "is not there yet"):
+        client(index=tmp_path / "absent.db").search("site:docs.example")
+
+
+def test_a_tools_description_stays_within_its_limit(tmp_path):
+    folders = [filled(tmp_path / f"{number}{'x' * 60}", {"a.md": "text"}) for number in range(12)]
+    index(using := client(index=tmp_path / "i.db"), *folders)
+    description = w.TOOLS["web_search"].definition("web_search", using.providers.values())["description"]
+    assert 800 < len(description) <= 1024
+    assert "and more" in description
+
+
+KEY_LINE = "MIIEvQIBADANBgkqhkiG9w0BAQEFAASCBKcwggSjAgEAAoIBAQC7VJTUt9Us8cKj"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "-----BEGIN OPENSSH PRIVATE KEY-----\nb3BlbnNzaC1rZXktdjEAAAAABG5vbmU\n-----END OPENSSH PRIVATE KEY"),
+        ("a.json", f'{{"k": "-----BEGIN PRIVATE KEY-----\\n{KEY_LINE}\\n"}}'),
+        ("a.asc", f"-----BEGIN PGP PRIVATE KEY BLOCK-----\nVersion: 2\n\n{KEY_LINE}"),
+        ("a.md", f"> -----BEGIN EC PRIVATE KEY-----\n> {KEY_LINE}"),
+        ("a.html", f"<p>{PROSE}<p hidden>-----BEGIN RSA PRIVATE KEY-----<br>{KEY_LINE}"),
+        ("a.dat", f"PuTTY-User-Key-File-3: ssh-rsa\nPrivate-Lines: 1\n{KEY_LINE}"),
+        ("web.config", "password"),
+        ("DfsrPrivate/letter.txt", "deleted"),
+    ],
+    ids=range(8),
+)
+def test_a_file_with_a_private_key_is_skipped_but_not_a_manual_about_keys(tmp_path, name, text):
+    manual = f"-----BEGIN PRIVATE KEY-----\n... (your key) ...\n-----END PRIVATE KEY-----\nIts hash: {KEY_LINE}"
+    using = library(tmp_path, {name: text, "manual.md": manual}, address="https://docs.example")
+    assert names(using.search("site:docs.example")) == ["manual.md"]
+
+
+def test_root_does_not_update_an_index_that_belongs_to_another_user(indexed, folder):
+    if os.name == "nt" or os.geteuid():
+        pytest.skip("needs root")
+    path = Path(indexed.config.index[0])
+    os.chown(path, 65534, 65534)
+    (folder / "salary.txt").write_text("okapi")
+    with fails("setup", "sudo -u '#65534'"):
+        index(indexed)
+    assert b"okapi" not in path.read_bytes()
+
+
+def test_a_mount_that_refuses_chmod_does_not_cost_the_index(folder, tmp_path, monkeypatch):
+    def refuse(path, mode):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "chmod", refuse)
+    index(using := client(index=tmp_path / "i.db"), folder)
+    assert names(using.search("vpn")) == ["vpn.html"]
+
+
+def test_an_update_fails_for_as_long_as_a_changed_file_cannot_be_read(tmp_path):
+    using = library(tmp_path, {"a.ipynb": '{"cells": [{"cell_type": "raw", "source": "tide"}]}', "b.md": "other"})
+    (tmp_path / "docs" / "a.ipynb").write_text('{"cells": [')
+    for _ in range(2):
+        with fails("unreadable", "can no longer be read"):
+            index(using)
+    assert names(using.search("tide")) == ["a.ipynb"]
+
+
+def wiki_of(serve, count):
+    """A site whose pages answer 304 while they are unchanged."""
+
+    def page(request):
+        return reply("", 304) if request.headers["If-None-Match"] else reply(f"<p>common {request.path}", ETag='"1"')
+
+    paths = [f"/{letter}" for letter in "abcdefghijklm"[:count]]
+    return serve({"/": "<p>start" + links_to(*paths), **dict.fromkeys(paths, page)})
+
+
+@pytest.mark.parametrize(
+    "wall",
+    ["<form>Log in <input type=password></form>", redirect("/login"), redirect("http://localhost:9/"), reply("", 403)],
+    ids=range(4),
+)
+def test_an_update_fails_if_one_page_that_it_once_read_meets_a_login(serve, tmp_path, wall):
+    site, using = wiki_of(serve, 12), client(index=tmp_path / "i.db", headers=LOGIN)
+    index(using, site.url, include="?")
+    site.routes["/a"] = wall
+    with fails("unreadable", "now meet a login"):
+        index(using)
+
+
+def test_a_refusal_to_remove_names_an_expired_login_first(serve, tmp_path):
+    site, using = wiki_of(serve, 6), client(index=tmp_path / "i.db", headers=LOGIN)
+    index(using, site.url, include="*")
+    site.routes |= dict.fromkeys(site.routes, "<p>You are not allowed to view this page.")
+    with pytest.raises(w.WebSearchError, match="^The login may have expired"):
+        index(using)
+
+
+def test_a_refusal_to_remove_names_an_empty_mount_first(tmp_path):
+    using = library(tmp_path, {"a.md": "tide"})
+    (tmp_path / "docs" / "a.md").unlink()
+    with pytest.raises(w.WebSearchError, match="^The folder is empty.* mounted"):
+        index(using)
+
+
+@pytest.mark.parametrize("headers", ["", LOGIN], ids=["public", "login"])
+@pytest.mark.parametrize("is_failing", [False, True])
+def test_a_page_that_the_patterns_no_longer_name_is_removed(serve, tmp_path, headers, is_failing):
+    site, using = wiki_of(serve, 12), client(index=tmp_path / "i.db", headers=headers)
+    index(using, site.url, include="?")
+    if is_failing:
+        site.routes["/a"] = reply("", 500)
+    index(using, site.url, include="[b-z]")
+    assert sorted(names(using.search("common", 20))) == list("bcdefghijkl")
+
+
+@pytest.mark.parametrize("status", [301, 302])
+def test_exclude_holds_through_a_redirect(serve, tmp_path, status):
+    site = serve({"/": "<p>start" + links_to("/go"), "/go": redirect("/hr/pay", status), "/hr/pay": "<p>okapi"})
+    assert "stored 1 pages" in index(client(index=tmp_path / "i.db"), site.url, exclude="hr")
+    assert targets(site) == {"/", "/go"}
+
+
+def test_a_start_page_that_redirects_to_an_excluded_one_is_not_stored(serve, tmp_path):
+    site = serve({"/": redirect("/hr/pay"), "/hr/pay": "<p>okapi" + links_to("/a"), "/a": "<p>common"})
+    index(using := client(index=tmp_path / "i.db", headers=LOGIN), site.url, include="a", exclude="hr")
+    assert names(using.search("okapi common")) == ["a"]
+
+
+def test_a_crawl_with_a_login_lists_the_links_that_it_did_not_request(serve, tmp_path):
+    links = links_to("/Fin/", "/wiki/A", "/wiki/B", "/query?by=id", *(f"/issue{number}" for number in range(1, 51)))
+    site = serve({"/": "<p>start" + links, "/Fin/": "<p>listing" + links_to("/Fin/doc"), "/Fin/doc": "<p>text"})
+    report = index(client(index=tmp_path / "i.db", headers=LOGIN), site.url, include="Fin/*")
+    assert re.findall(r"(\d+) like (\S+), such as \S+?\d(/.*)", report) == [
+        ("50", "issue#", "/issue1"),
+        ("2", "wiki/…", "/wiki/A"),
+        ("1", "query?by=…", "/query?by=id"),
+    ]
+    assert targets(site) == {"/", "/Fin/", "/Fin/doc"}
+
+
+def test_max_pages_is_remembered_with_its_source(serve, tmp_path):
+    site, path = wiki_of(serve, 6), tmp_path / "i.db"
+    for settings in ({"max_pages": 3}, {}):
+        with fails("unreadable", "The limit of 3 pages"):
+            index(client(index=path, **settings), site.url)
+    assert "stored 7 pages" in index(client(index=path, max_pages=10_000))
+
+
+def test_an_endless_crawl_delay_is_refused(serve, tmp_path):
+    site = serve({"/": "<p>start", "/robots.txt": "User-agent: *\nCrawl-delay: 86400"})
+    with fails("unreadable", "shorter Crawl-delay"):
+        index(client(index=tmp_path / "i.db"), site.url)
+
+
 def released(commit, folder):
     shown = subprocess.run(
         [program("git"), "show", f"{commit}:web_search_mcp.py"], cwd=PRODUCT.parent, capture_output=True
@@ -4663,14 +4965,15 @@ def released(commit, folder):
 
 
 @pytest.mark.slow
-def test_pages_that_an_older_release_crawled_with_a_login_stay_until_they_are_named(serve, tmp_path):
-    site = serve({"/": "<p>start" + links_to("/wiki/a", "/wiki/b"), "/wiki/a": "<p>one common", "/wiki/b": "<p>common"})
+def test_a_page_that_an_older_release_crawled_with_a_login_stays_only_if_it_is_named(serve, tmp_path):
+    paths = ["/wiki/a", "/wiki/b", "/wiki/c", "/media/d"]
+    site = serve({"/": "<p>start" + links_to(*paths), **{path: f"<p>common {path}" for path in paths}})
     line = ["index", site.url, "--index", tmp_path / "i.db", "--allow-private", "127.0.0.1"]
     old = [sys.executable, released("16104bd", tmp_path), *line]
     subprocess.run(old, env=os.environ | {"WEB_SEARCH_HEADERS": LOGIN}, check=True, capture_output=True)
-    for more, code in ([], 1), (["--include", "wiki/*"], 0):
+    for more, code, left in ([], 1, "abcd"), (["--include", "wiki/*"], 0, "abc"):
         assert command(*line, *more, WEB_SEARCH_HEADERS=LOGIN).code == code
-        assert sorted(names(client(index=tmp_path / "i.db").search("common"))) == ["a", "b"]
+        assert sorted(names(client(index=tmp_path / "i.db").search("common"))) == list(left)
 
 
 FORMAT_1 = ["72fb076", "6f7fb31"]
@@ -4791,6 +5094,95 @@ def test_full_detail_reads_the_top_hits_side_by_side(serve, provide):
     assert ["Caps the log" in hit.snippet for hit in found] == [True, True, True, False, False] and len(notes) == 5
     assert "HTTP 404" in found[3].note and "Refused" in found[4].note and found[3].snippet.startswith("teaser")
     assert len(using.search("max_wal_size", detail="snippet")[0].snippet) < 310
+
+
+def test_searches_share_one_connection_until_the_provider_drops_it(provide):
+    site, settings = provide("searxng")
+    using = client(**settings)
+    for query in "xy":
+        using.search(query)
+    assert site.connections == 1
+    site.seen[0].link.shutdown(socket.SHUT_RDWR)
+    assert len(using.search("z")) == 2
+    assert site.connections == 2
+
+
+def test_a_search_is_sent_again_if_its_kept_connection_ends_without_a_reply(provide):
+    answer = reply({"results": []})
+    site, settings = provide("searxng", in_turn(answer, None, answer))
+    using = client(**settings)
+    assert [using.search(query).notes for query in "xy"] == [[], []]
+    assert site.connections == 2
+
+
+def test_a_connection_that_was_idle_for_long_is_not_used_again(provide, monkeypatch):
+    monkeypatch.setattr(w, "KEEP_SECONDS", -1)
+    site, settings = provide("searxng")
+    using = client(**settings)
+    for query in "xy":
+        using.search(query)
+    assert site.connections == 2
+
+
+def test_a_late_cancellation_leaves_a_kept_connection_alone(provide):
+    site, settings = provide("searxng")
+    network = client(**settings).network
+    for deadline in (w.Deadline(), w.Deadline()):
+        network.call_provider(w.Request(site.url + "/search?q=x&format=json"), deadline)
+        deadline.cancel()
+    assert site.connections == 1
+
+
+def test_callers_of_one_failing_url_share_its_failure(serve, monkeypatch):
+    waiting, await_end = threading.Semaphore(0), w.Attempt.await_end
+    monkeypatch.setattr(w.Attempt, "await_end", lambda *arguments: waiting.release() or await_end(*arguments))
+    site = serve({"/": lambda request: all(waiting.acquire(timeout=PATIENCE) for _ in range(5)) and reply("", 503)})
+    using = client()
+    with ThreadPoolExecutor(6) as pool:
+        calls = [pool.submit(using.fetch, site.url) for _ in range(6)]
+    assert [call.exception().status for call in calls] == [503] * 6
+    assert len(site.seen) == 1
+
+
+def test_images_count_against_the_cache(serve, monkeypatch):
+    monkeypatch.setattr(w, "CACHE_BYTES", 2 * w.MB)
+    site, using = serve({"*": reply(png(2, 2) + bytes(400_000))}), client()
+    for number in range(5):
+        using.fetch(f"{site.url}/{number}")
+    assert len(using.pages.entries) == 2
+
+
+def test_the_limit_on_connecting_does_not_cut_a_handshake_short(serve, monkeypatch):
+    monkeypatch.setattr(w, "resolve", lambda host, port: ["127.0.0.1", "127.0.0.2"])
+    with (
+        contextlib.closing(w.Connection(serve({}).url, "", None, None)) as connection,
+        connection.open_socket() as sock,
+    ):
+        assert sock.gettimeout() == w.MAX_FETCH_SECONDS
+
+
+@pytest.mark.parametrize("name", FAKES)
+def test_also_is_listed_where_it_is_used_and_gets_a_note_elsewhere(provide, name):
+    site, settings = provide(name)
+    using = client(**settings)
+    notes = using.search("ferry", also=["boat"]).notes
+    is_sent = "boat" in f"{site.seen[0].target} {site.seen[0].json}"
+    listed = w.TOOLS["web_search"].definition("web_search", using.providers.values())["inputSchema"]["properties"]
+    assert is_sent == ("also" in listed) == (name == "parallel")
+    assert notes == ([] if is_sent else [f"{name} cannot use `also`: only the query was searched for."])
+
+
+@pytest.mark.parametrize("recency", ["any", "week"])
+def test_tavily_is_asked_for_dates_and_under_recency_for_dated_pages_alone(provide, recency):
+    site, settings = provide("tavily")
+    client(**settings).search("ferry", recency=recency)
+    assert site.seen[0].json["include_published_date"]
+    assert site.seen[0].json.get("filter_by_published_date", False) == (recency == "week")
+
+
+def test_too_many_domains_are_refused():
+    with fails("invalid", "at most 1,200 domains"):
+        client().search("ferry", include_domains=[f"d{number}.example" for number in range(1201)])
 
 
 def test_a_callers_own_function_is_a_provider():
@@ -5068,6 +5460,24 @@ def test_healthz_needs_no_token_and_gives_nothing_away(start):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows ends a process without a signal")
+def test_healthz_fails_while_the_index_cannot_be_searched(indexed, start):
+    path = Path(indexed.config.index[0])
+    sound, server = path.read_bytes(), Http(start, "--index", path)
+    for content, status in (None, 503), (sound[: len(sound) // 2], 503), (b"", 503), (sound, 200):
+        path.unlink() if content is None else path.write_bytes(content)
+        answer = requests.get(server.url.replace("/mcp", "/healthz"), timeout=PATIENCE)
+        assert answer.status_code == status
+        assert path.name not in answer.text
+
+
+def test_healthz_fails_once_a_search_has_met_damage(indexed):
+    with contextlib.closing(sqlite3.connect(indexed.config.index[0])) as db, db:
+        db.execute("UPDATE copies SET content = 'garbled' WHERE content LIKE '%VPN%'")
+    with fails("setup", "damaged"):
+        indexed.search("vpn")
+    assert w.health(indexed)[0] == 503
+
+
 def test_sigterm_finishes_the_calls_in_flight_and_exits_0(mcp, serve):
     release = threading.Event()
     site = serve({"/": lambda _: release.wait(PATIENCE) and "late"})
@@ -5150,6 +5560,12 @@ def test_the_doctor_names_the_failing_step_and_masks_secrets(serve, provide):
         assert re.search(line, done.out)
     block = json.loads(done.out.partition("Client configuration")[2])["mcpServers"]["web-search"]
     assert (block["command"], block["args"][2], block["env"]["EXA_API_KEY"]) == (sys.executable, "--stdio", "***")
+
+
+def test_the_doctor_gives_each_sources_age(indexed):
+    with contextlib.closing(sqlite3.connect(indexed.config.index[0])) as db, db:
+        db.execute("UPDATE sources SET updated = ?", [str(date.today() - timedelta(40))])
+    assert "(40 days ago)" in command("doctor", "--index", indexed.config.index[0]).out
 
 
 def test_doctors_way_to_start_works_and_imports_nothing_from_the_clients_folder(tmp_path):

@@ -82,14 +82,14 @@ import unicodedata
 import zlib
 from bisect import bisect_right
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import date, datetime, timedelta
 from fnmatch import fnmatchcase
 from functools import cache, cached_property, lru_cache, partial
 from html import escape, unescape
 from html.parser import HTMLParser
-from itertools import accumulate, chain, compress, groupby, islice, repeat, starmap, takewhile
+from itertools import accumulate, chain, compress, groupby, islice, product, repeat, starmap, takewhile
 from operator import attrgetter, mul
 from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypeVar, Union
 from urllib.parse import (
@@ -103,7 +103,7 @@ from urllib.parse import (
     urlsplit,
     urlunsplit,
 )
-from weakref import WeakValueDictionary
+from weakref import finalize
 
 if TYPE_CHECKING:
     import argparse
@@ -150,6 +150,7 @@ MAX_TEXT = 25_000_000  # characters of one page in an index
 MAX_REDIRECTS = 10
 MAX_URL = 8192
 MAX_QUERY = 4000  # below the longest that any provider takes
+MAX_DOMAINS = 1200  # the most that any provider takes
 MAX_ELEMENTS = 1_000_000  # the one-page HTML standard has about 300,000
 MAX_CELLS = 5_000_000  # in a spreadsheet, whose cells are cheaper than elements
 MAX_DEPTH = 200  # deeper markup is flattened, as in browsers, so that walking a page cannot exhaust the stack
@@ -189,8 +190,8 @@ pattern: Callable[[str], re.Pattern[str]] = LazyPattern  # type: ignore[assignme
 class WebSearchError(Exception):
     """Every failure. The message names the cause and the remedy; `kind` is for programs.
 
-    The caller can mend: invalid, setup, refused, auth, quota. The way there: dns, proxy, tls, network, timeout.
-    The other side: http, rate_limit, provider, too_large, unreadable. This side: cancelled, busy, internal.
+    The caller can mend: invalid, setup, refused, excluded, auth, quota. The way there: dns, proxy, tls, network,
+    timeout. The other side: http, rate_limit, provider, too_large, unreadable. This side: cancelled, busy, internal.
     """
 
     def __init__(self, kind: str, message: str, status: int = 0, retry_after: float = 0, is_withdrawn: bool = False):
@@ -564,12 +565,19 @@ class Log:
 
     def __init__(self) -> None:
         self.lines: queue.Queue[str] = queue.Queue(10_000)
-        self.start = cache(partial(spawn, self.write))
+        self.writer: threading.Thread | None = None
+        self.dropped = 0  # lines that found the queue full
+        self.lock = threading.Lock()
 
     def __call__(self, line: str) -> None:
-        self.start()
-        with suppress(queue.Full):
-            self.lines.put_nowait(line)
+        with self.lock:
+            self.writer = self.writer or spawn(self.write)
+            gap = f"{self.dropped:,} lines are missing here, since stderr was not read.\n" if self.dropped else ""
+            try:
+                self.lines.put_nowait(gap + line)
+                self.dropped = 0
+            except queue.Full:
+                self.dropped += 1
 
     def write(self) -> None:
         while line := self.lines.get() + "\n":
@@ -702,14 +710,27 @@ def with_retries(attempt: Callable[[], T], deadline: Deadline, when: Callable[[W
     return attempt()
 
 
+class Attempt:
+    """One caller's try at making a value, which others wait for."""
+
+    def __init__(self) -> None:
+        self.ended = threading.Event()
+        self.failure: WebSearchError | None = None
+
+    def await_end(self, deadline: Deadline) -> None:
+        deadline.wait(self.ended.wait)
+        if self.failure and self.failure.kind not in ("timeout", "cancelled"):  # those were that caller's own
+            raise self.failure.saying(self.failure.message)
+
+
 class Cache(Generic[T]):
-    """Recent values, bounded by bytes and age. Callers who want the same missing value take turns, so one makes it."""
+    """Recent values, bounded by bytes and age. Callers who want one missing value share the first one's attempt."""
 
     def __init__(self, capacity: int, weigh: Callable[[T], int | None]):
         self.room = capacity
         self.weigh = weigh  # a weight of None means "do not keep"
         self.entries: OrderedDict[object, tuple[T, int, float]] = OrderedDict()
-        self.turns: WeakValueDictionary[object, threading.Semaphore] = WeakValueDictionary()
+        self.attempts: dict[object, Attempt] = {}
         self.lock = threading.RLock()
 
     def has(self, key: object) -> bool:
@@ -717,23 +738,31 @@ class Cache(Generic[T]):
         return entry is not None and entry[2] > time.monotonic()
 
     def get(self, key: object, make: Callable[[], T], deadline: Deadline, fresh: bool = False) -> T:
-        turn = threading.Semaphore()
-        if not fresh:
-            with self.lock:
-                turn = self.turns.setdefault(key, turn)
-        deadline.wait(turn.acquire)
+        own = Attempt()
+        with self.lock:
+            first = own if fresh else self.attempts.setdefault(key, own)
+        if first is not own:
+            first.await_end(deadline)
         try:
-            with self.lock:
-                if self.has(key) and not fresh:
-                    self.entries.move_to_end(key)
-                    return self.entries[key][0]
-            value = make()
-            with self.lock:
-                if fresh or not self.has(key):  # else a fresh one has come meanwhile
-                    self.put(key, value, time.monotonic() + CACHE_SECONDS)
-            return value
+            return self.kept_or_made(key, make, fresh)
+        except WebSearchError as error:
+            own.failure = error.saying(error.message)
+            raise
         finally:
-            turn.release()
+            if self.attempts.get(key) is own:
+                del self.attempts[key]
+            own.ended.set()
+
+    def kept_or_made(self, key: object, make: Callable[[], T], fresh: bool) -> T:
+        with self.lock:
+            if self.has(key) and not fresh:
+                self.entries.move_to_end(key)
+                return self.entries[key][0]
+        value = make()
+        with self.lock:
+            if fresh or not self.has(key):  # else a fresh one has come meanwhile
+                self.put(key, value, time.monotonic() + CACHE_SECONDS)
+        return value
 
     def forget(self, key: object) -> None:
         with self.lock:
@@ -782,7 +811,7 @@ class Config:
 
     providers: tuple[Any, ...] = setting((), "search providers, in order")
     index: Names = setting((), "index file to search and read, or to build")
-    max_pages: int = setting(10_000, "most pages that `index` fetches from one site", span=(1, 10**7))
+    max_pages: int = setting(10_000, "most pages that `index` fetches from one site; remembered", span=(1, 10**7))
     search_url: str = setting("", "your own engine: a URL with {searchTerms} and, if it has one, {count}")
     search_paths: Names = setting((), "where its JSON has things: results=,title=,url=,snippet=,date=")
     searxng_url: str = setting("", "your SearXNG", "SEARXNG_URL")
@@ -816,6 +845,7 @@ class Config:
             raise WebSearchError("setup", f"Unknown setting {min(unknown)}. The settings are: {', '.join(SETTINGS)}.")
         self.readers = {kind.lower().lstrip("*."): function for kind, function in (readers or {}).items()}
         self.left_empty: set[str] = set()
+        self.chosen: set[str] = set()  # the settings that were given a value, if only their default
         for name in SETTINGS:
             setattr(self, name, self.choose(name, given.get(name), os.environ.get(variable_of(name))))
         self.host_headers = read_host_headers(self.headers)
@@ -829,6 +859,7 @@ class Config:
                 raise bad_setting(name, "is empty, as an unset shell variable leaves it. Give a value, or leave it out")
             self.left_empty.add(name)
             return SETTINGS[name].default
+        self.chosen.add(name)
         if name == "block_hosts":  # a flag must not lift a restriction that the variable made
             return tuple(dict.fromkeys(value + read_list(inherited)))
         if name == "only_hosts" and inherited and set(value) != set(read_list(inherited)):
@@ -1122,6 +1153,11 @@ def endpoint_of(url: str) -> tuple[str, int]:
     return ascii_host(parts.hostname or ""), parts.port or DEFAULT_PORTS.get(parts.scheme, 0)
 
 
+def site_of(url: str) -> str:
+    """A URL up to its path."""
+    return "/".join(url.split("/", 3)[:3])
+
+
 def in_domain(host: str, domain: str) -> bool:
     return host == domain or host.endswith("." + domain)
 
@@ -1176,6 +1212,9 @@ class Policy:
             raise WebSearchError("refused", f"Refused: the operator has blocked {host} (--block-hosts).")
         if self.only.rules and not self.only.has(host, port):
             raise WebSearchError("refused", f"Refused: {host} is not among the operator's --only-hosts.")
+
+    def has_rules(self) -> bool:
+        return bool(self.only.rules or self.blocked.rules)
 
     def admits(self, url: str) -> bool:
         """Whether a hit or a stored copy may be shown. A folder's pages are on no host."""
@@ -1406,13 +1445,16 @@ def without_keys(text: str) -> str:
 # 6. Network: the only door out
 # ======================================================================================================================
 # A Connection is one socket to one site, which a deadline can shut from another thread. Network sends single requests
-# over connections: get_page for URLs that a caller or a page chose, call_provider for the operator's endpoints.
+# over connections: get_page for URLs that a caller or a page chose, each over a new one, and call_provider for the
+# operator's endpoints, whose connections are used again.
 # Downloader follows redirects, applying every rule again at each hop. No requests.Session is used: it reads .netrc,
 # shares cookies, and inflates the bodies of redirects without bound.
 
 CHUNK = 64 * 1024
 CONNECT_SECONDS = 4  # for each address but a host's last, so that a dead IPv6 route does not use up the deadline
 LOOKUP_SECONDS = 2  # behind a proxy, where our own resolver may have no way out
+KEEP_SECONDS = 120  # a firewall may forget an idle connection without a word, mostly after four minutes or more
+KEPT_CONNECTIONS = 16
 OWN_AGENT = f"{NAME}/{__version__}"
 TLS_REMEDY = (
     "For a company CA or an inspection proxy, give its certificate with --ca-bundle; "
@@ -1453,15 +1495,13 @@ def adapter_class() -> Any:
 
 
 class Connection:
-    """One connection to one site, direct or through a proxy, for one request."""
+    """One connection to one site, direct or through a proxy. One call uses it at a time."""
 
-    def __init__(
-        self, url: str, proxy: str, policy: Policy | None, tls: Callable[[str], ssl.SSLContext], deadline: Deadline
-    ):
+    def __init__(self, url: str, proxy: str, policy: Policy | None, tls: Callable[[str], ssl.SSLContext]):
         self.host, self.port = endpoint_of(proxy or url)
         self.proxy = proxy
         self.policy = policy
-        self.deadline = deadline
+        self.deadline = Deadline()  # of the call that is using it
         self.duplicate: socket.socket | None = None  # TLS takes the socket over; through this copy we can still shut it
         self.adapter = adapter_class()()
         options = {"ssl_context": tls(url)} if url.startswith("https:") else {}
@@ -1509,6 +1549,7 @@ class Connection:
                     self.watch(sock.dup())
                     self.deadline.check()
                     sock.connect((address, self.port))
+                    sock.settimeout(MAX_FETCH_SECONDS)  # from here on, only the deadline limits it
                     self.deadline.check()
                     on_failure.pop_all()
                     return sock
@@ -1531,10 +1572,14 @@ class Connection:
             if self.duplicate:
                 self.duplicate.shutdown(socket.SHUT_RDWR)
 
+    def close(self) -> None:
+        self.watch(None)
+        self.adapter.pool.close()
+
     @contextmanager
-    def exchange(self, prepared: Any) -> Iterator[Any]:
+    def exchange(self, prepared: Any, deadline: Deadline) -> Iterator[Any]:
         """Send a request and yield its unread reply. No exception of requests or urllib3 gets past here."""
-        deadline = self.deadline
+        self.deadline = deadline
         deadline.abort = self.abort
         try:
             deadline.check()
@@ -1545,8 +1590,8 @@ class Connection:
             deadline.check()
             raise self.explain(error, endpoint_of(prepared.url)[0]) from None
         finally:
-            self.watch(None)
-            self.adapter.pool.close()
+            with deadline.lock:  # a late cancellation must not shut a connection that the next call is using
+                deadline.abort = None
         deadline.check()  # a read that we interrupted can look like the end of the body
 
     def explain(self, error: BaseException, host: str) -> WebSearchError:
@@ -1565,6 +1610,39 @@ class Connection:
         if isinstance(error, exceptions.ProxyError):
             return WebSearchError("proxy", f"The proxy did not let us reach {host} ({detail}). {PROXY_REMEDY}")
         return WebSearchError("network", f"The reply from {host} was broken or cut short ({detail}). Try again.")
+
+
+class IdleConnections:
+    """Connections to providers that wait for the next search, which then needs no new handshake."""
+
+    def __init__(self) -> None:
+        self.since: dict[Connection, tuple[str, float]] = {}  # each one's site, and when it fell idle; oldest first
+        self.lock = threading.Lock()
+
+    def take(self, site: str) -> Connection | None:
+        with self.lock:
+            for connection, (own_site, since) in reversed(list(self.since.items())):
+                if time.monotonic() - since > KEEP_SECONDS:
+                    self.drop(connection)
+                elif own_site == site:
+                    del self.since[connection]
+                    return connection
+        return None
+
+    def keep(self, site: str, connection: Connection) -> None:
+        with self.lock:
+            self.since[connection] = (site, time.monotonic())
+            if len(self.since) > KEPT_CONNECTIONS:
+                self.drop(next(iter(self.since)))
+
+    def drop(self, connection: Connection) -> None:
+        del self.since[connection]
+        connection.close()
+
+    def close(self) -> None:
+        with self.lock:
+            for connection in list(self.since):
+                self.drop(connection)
 
 
 def capped(chunks: Iterable[bytes], limit: int) -> Iterator[bytes]:
@@ -1671,6 +1749,8 @@ class Network:
         self.certified = HostList(named, "client_cert_hosts", subdomains=False)  # may see the client certificate
         self.contexts: dict[tuple[bool, bool], ssl.SSLContext] = {}
         self.tls_lock = threading.Lock()
+        self.idle = IdleConnections()
+        finalize(self, self.idle.close)
 
     def tls(self, proxy: str, url: str) -> ssl.SSLContext:
         """The context for talking to `url`, which is the site or its proxy."""
@@ -1711,7 +1791,7 @@ class Network:
             with suppress(WebSearchError):
                 addresses = within(Deadline(LOOKUP_SECONDS, deadline), lambda _: resolve(host, port))
             policy.check_proxied(host, port, addresses)
-        return Connection(url, proxy, policy, partial(self.tls, proxy), deadline)
+        return Connection(url, proxy, policy, partial(self.tls, proxy))
 
     def operator_headers(self, url: str) -> Lookup:
         """The operator's headers for this host. They travel unencrypted only on loopback, or if http:// was named."""
@@ -1749,15 +1829,31 @@ class Network:
     def get_page(self, request: Request, cookies: Any, limit: int, deadline: Deadline) -> Response:
         """Fetch a URL that a caller chose, over a new connection that the policy has checked."""
         prepared = self.prepare(request, cookies)
-        with self.connect(prepared.url, self.policy, deadline).exchange(prepared) as reply:
+        connection = self.connect(prepared.url, self.policy, deadline)
+        with closing(connection), connection.exchange(prepared, deadline) as reply:
             imported("requests").cookies.extract_cookies_to_jar(cookies, prepared, reply.raw)
             return read_reply(request.url, reply, limit, deadline)
 
     def call_provider(self, request: Request, deadline: Deadline) -> Response:
         """Call an endpoint that the operator chose, and whose address is therefore trusted."""
         prepared = self.prepare(request._replace(headers={**request.headers, **self.operator_headers(request.url)}))
-        with self.connect(prepared.url, None, deadline).exchange(prepared) as reply:
-            return read_reply(prepared.url, reply, MAX_DOWNLOAD, deadline)
+        if kept := self.idle.take(site_of(prepared.url)):
+            try:
+                return self.call_over(kept, prepared, deadline)
+            except WebSearchError as error:
+                if error.kind not in ("network", "tls"):  # else the provider may have dropped it while it was idle
+                    raise
+        return self.call_over(self.connect(prepared.url, None, deadline), prepared, deadline)
+
+    def call_over(self, connection: Connection, prepared: Any, deadline: Deadline) -> Response:
+        with ExitStack() as unless_kept:
+            unless_kept.callback(connection.close)
+            with connection.exchange(prepared, deadline) as reply:
+                response = read_reply(prepared.url, reply, MAX_DOWNLOAD, deadline)
+            if response.status == 200:  # another reply may not have been read to its end
+                unless_kept.pop_all()
+                self.idle.keep(site_of(prepared.url), connection)
+        return response
 
 
 def retry_after(headers: Headers) -> float:
@@ -2241,8 +2337,8 @@ def spell_math(node: Node, parent: Node) -> None:
     annotations = (inner for inner in node.descendants() if inner.tag.endswith("annotation"))
     given = (inner.text() for inner in annotations if "tex" in inner.get("encoding").lower())
     before = parent.children[-2:-5:-1] if node.tag == "script" else []  # MathJax draws a formula just before its source
-    for drawn in takewhile(lambda item: isinstance(item, Node) and "MathJax" in item.source, before):
-        parent.children.remove(drawn)
+    for _ in takewhile(lambda item: isinstance(item, Node) and "MathJax" in item.source, before):
+        del parent.children[-2]
     rewrite_as_formula(node, next(given, "") or node.get("alttext") or tex(node))
 
 
@@ -2305,12 +2401,13 @@ def enclose(opening: str, closing: str, node: Node, parent: Node) -> None:
 
 def spell_struck(node: Node, parent: Node) -> None:
     """Marked in plain text too: an old price must not read as the price."""
-    if node.tag == "pre" or node.text().startswith("~~"):
+    if node.tag == "pre":
         return
     if any(child.is_block for child in node.elements()):
         for child in node.elements():
-            spell_struck(child, node)
-    elif node.text().strip():
+            if "struck" not in child.traits:  # else it has been spelt already
+                spell_struck(child, node)
+    elif (text := node.text()).strip() and not text.startswith("~~"):
         enclose("~~", "~~", node, parent)
 
 
@@ -2846,8 +2943,9 @@ class TreeBuilder(HTMLParser):
         self.close_to(1)
         document = self.document
         self.spell(document.root, document.root)
-        for node in (node for tag in EMBEDS for node in document.found[tag]):
-            mark_embed(node, document.base(url))
+        base = document.base(url)
+        for node in self.deadline.each(node for tag in EMBEDS for node in document.found[tag]):
+            mark_embed(node, base)
         show_hidden_page(document)
         label_tabs(document.found["tab"], document.found["tabpanel"])
         return document
@@ -2897,17 +2995,23 @@ def show_hidden_page(document: Document) -> None:
 START_TAG = pattern(r"""<([^\s/>]*)([^>=]*(?:=\s*(?:"[^"]*"|'[^']*'|)[^>=]*){0,1000})>?""")
 PLAIN_END_TAG = pattern(r"</([a-z][a-z1-6]*)>")
 END_TAGS = {tag: pattern(rf"</(?i:{tag})\s*>") for tag in MAY_BE_RAW}
-# What shows that an element has to be parsed: in a menu, content or what may hide an end tag; in a drawing, words.
-NEEDS_PARSING = {tag: pattern(rf"<(?i:{tag})\b") for tag in RAW_TAGS} | by_word(
-    {
-        pattern(
-            r"(?s)<(?:(?i:nav|footer|h1|main|article)\b|!--(?!.{0,2000}?-->)|script(?!.{0,2000}?</script))"
-        ): "nav footer",
-        pattern(r"<(?i:text|title|foreignobject|svg)\b"): "svg",
-    }
-)
+# What shows that an element has to be parsed: in a menu, content; in a drawing, words.
+NEEDS_PARSING = {tag: pattern(rf"<(?i:{tag})\b") for tag in RAW_TAGS} | {
+    **dict.fromkeys(SKIMMED_TAGS, pattern(r"<(?i:nav|footer|h1|main|article)\b")),
+    "svg": pattern(r"<(?i:text|title|foreignobject|svg)\b"),
+}
+HIDE_END_TAGS = {"<!--": "-->", "<script": "</script"}
 CLEANED_FIRST = {"\r\n": "\n", "\r": "\n", **dict.fromkeys(OWN_MARKS, "")}
 LAST_MARKUP = "<!---->"  # makes the parser hand over all text; its close() is quadratic in older Pythons
+
+
+def needs_parsing(tag: str, html: str, start: int, stop: int) -> bool:
+    """Whether an element has something that we want, or its end tag may stand in a comment or a script."""
+    if NEEDS_PARSING[tag].search(html, start, stop):
+        return True
+    return any(
+        html.rfind(opening, start, stop) > html.rfind(end, start, stop) for opening, end in HIDE_END_TAGS.items()
+    )
 
 
 class QuickBuilder(TreeBuilder):
@@ -2946,7 +3050,7 @@ class QuickBuilder(TreeBuilder):
                 found = END_TAGS[tag].search(html, start)
                 self.ends[tag] = found.start() if found else len(html)
             stop = self.ends[tag]
-            is_raw = stop < len(html) and (is_text or not NEEDS_PARSING[tag].search(html, start, stop))
+            is_raw = stop < len(html) and (is_text or not needs_parsing(tag, html, start, stop))
         self.start_element(tag, source.rstrip("/") if is_raw else source)
         if tag in SKIMMED_TAGS:
             is_raw = is_raw and self.set_menu_aside(stop - start) and not self.reads_menus
@@ -4094,6 +4198,7 @@ WEB_ENCODINGS = by_word(
         "cp874": "tis620 iso885911 windows874",
         "cp932": "shiftjis windows31j",
         "cp949": "euckr windows949 ksc56011989 cseuckr",
+        "euc_jis_2004": "eucjp",
         "iso2022_jp_ext": "iso2022jp",
         "gb18030": "gb2312 gbk",
         "big5hkscs": "big5",
@@ -4135,17 +4240,6 @@ def declared_codec(body: bytes, content_type: str) -> str:
     return "utf-8" if codec.startswith("utf-16") else codec  # we could read the label, so the page is not UTF-16
 
 
-def windows_kanji(error: Any) -> tuple[str, int]:
-    """Japanese text on the web has Microsoft's additions, such as ①, which Python knows only in Shift_JIS."""
-    with suppress(ValueError):
-        if error.encoding in ("euc_jp", "iso2022_jp_ext"):
-            row, cell = (byte % 0x80 - 0x21 for byte in error.object[error.start : error.start + 2])
-            lead, trail = divmod(row * 94 + cell, 188)
-            pair = bytes([lead + (0x81 if lead < 0x1F else 0xC1), trail + (0x40 if trail < 0x3F else 0x41)])
-            return pair.decode("cp932"), error.start + 2
-    return "\ufffd", error.end
-
-
 def guessed_codec(body: bytes) -> Any:
     """By whichever detector came with requests. It is shown no bare markup, which fits every codec alike."""
     sample = b"\n".join(line for line in body.replace(b"<", b"\n").splitlines() if not line.isascii())
@@ -4165,8 +4259,7 @@ def decode(body: bytes, content_type: str, notes: Texts) -> str:
             return text
         codec = codec_for(guessed_codec(body) or "") or "cp1252"
         notes.append(f"No encoding is declared, and it is not UTF-8. {codec} was guessed, so letters may be wrong.")
-    codecs.register_error(NAME, windows_kanji)
-    return body.decode(codec, NAME)
+    return body.decode(codec, "replace")
 
 
 # ======================================================================================================================
@@ -6027,14 +6120,29 @@ def read_html(reading: Reading) -> Document:
 
 
 FENCE = pattern(r"(?m)^([ >]*)(?:[-\w.]{1,5} )?(`{3,}(?!`)|~{3,}(?!~))([^`\n]*)$")
+AFTER_BLANK_LINE = r"(?:\A|(?<=\n\n)|(?<=\n\r\n))"
 MARKDOWN_HEADING = pattern(
-    r"(?m)^ {0,3}(#{1,6}) ([^\n]*)|(?:\A|(?<=\n\n)|(?<=\n\r\n))([^\W_][^\n]{0,200})\n([=-])\4{2,}[ \r]*$"
+    r"(?m)^ {0,3}(#{1,6}) ([^\n]*)"
+    rf"|{AFTER_BLANK_LINE}(?:={{3,}}[ \r]*\n *)?([^\W_][^\n]{{0,200}})\n([=-])\4{{2,}}[ \r]*$"
+)
+RST_HEADING = pattern(
+    rf"(?m)(?:^([^\w\s])\1{{2,}}[ \r]*\n *|{AFTER_BLANK_LINE})(\S[^\n]{{0,200}})\n([^\w\s])\3{{2,}}[ \r]*$"
 )
 TERMINAL_CODE = pattern(r"\x1b(?:\[[\d;?]*[@-~]|\][^\a\x1b\n]*)")
 NOT_IN_SLUG = pattern(r"[^\w -]")
 STORED_FILE = pattern(r"(;base64,)[A-Za-z0-9+/=]{500,}")  # a picture in a data: address would fill the reply
-FRONT_MATTER = pattern(r"(?s)(---|\+\+\+)[ \t\r]*\n(.{0,5000}?)\n\1\s")
-FRONT_MATTER_FIELD = pattern(r"(?im)^(title|date|lang) ?[:=](.*)")
+# A rule, some prose and another rule are no front matter, so its first line that is no comment must name a field.
+FRONT_MATTER = pattern(
+    r"(?s)\s{0,99}(?:---|\+\+\+)[ \t\r]*\n(?=(?:[ \t\r]*(?:#[^\n]*)?\n){0,30} *(?:[\"']?[\w.-]+[\"']? *[:=]|\[\w|---))"
+    r"(.{0,50000}?)(?<=\n)(?:---|\+\+\+|\.\.\.)[ \t\r]*(?:\n[\r\n]*|\Z)"
+)
+FRONT_MATTER_FIELD = pattern(r"(?im)^(title|date|lang) ?[:=] *(?:[>|][-+]?\r?$)?(.*(?:\n +\S.*)*)")
+
+
+def body_start(page: Page) -> int:
+    """Where a page's text starts, after any front matter."""
+    front = page.media_type in ("text/markdown", "text/plain") and FRONT_MATTER.match(page.content)
+    return front.end() if front else 0
 
 
 def listings(text: str, start: int, end: int) -> Iterator[tuple[RegexMatch, int]]:
@@ -6064,20 +6172,33 @@ def markdown_headings(text: str, start: int) -> Iterator[Heading]:
         start = resume
 
 
+def rst_headings(text: str, start: int) -> Iterator[Heading]:
+    """In reStructuredText, each new kind of line above and below a heading makes a deeper level."""
+    levels: dict[tuple[str, str], int] = {}
+    for found in RST_HEADING.finditer(text, start):
+        above, words, below = found.groups("")
+        yield Heading(found.start(), levels.setdefault((above, below), min(6, len(levels) + 1)), one_line(words, 200))
+
+
 def slug(heading: str) -> str:
     """The anchor that GitHub would give a heading."""
     return NOT_IN_SLUG.sub("", heading.lower()).replace(" ", "-")
 
 
 def text_page(text: str, url: str, deadline: Deadline, is_markdown: bool = True) -> Page:
-    """Text passes through, less what shows nothing or would command a terminal. Markdown also gets an outline."""
+    """Text passes through, less what shows nothing or would command a terminal. Marked-up text gets an outline."""
     text = visible(TERMINAL_CODE.sub("", well_formed(text)))
     text = text if "\n" in text else text.replace("\r", "\n")  # as old Macs end their lines
     text = STORED_FILE.sub(r"\1…", text) if is_markdown else text
     front = FRONT_MATTER.match(text)
-    facts = {name.lower(): unquoted(value) for name, value in FRONT_MATTER_FIELD.findall(front[2] if front else "")}
+    facts = {name.lower(): unquoted(value) for name, value in FRONT_MATTER_FIELD.findall(front[1] if front else "")}
     deadline.reserve(400 * text.count("\n#"))
-    headings = tuple(deadline.each(markdown_headings(text, front.end() if front else 0))) if is_markdown else ()
+    start = front.end() if front else 0
+    headings: tuple[Heading, ...] = ()
+    if url.lower().endswith((".rst", ".rst.txt")):
+        headings = tuple(deadline.each(rst_headings(text, start)))
+    elif is_markdown:
+        headings = tuple(deadline.each(markdown_headings(text, start)))
     anchors = {}
     uses = Counter[str]()
     for heading in deadline.each(headings):
@@ -6587,6 +6708,8 @@ EXCLUDED_WORDS = pattern(r"(?<=\w)(?: -[^\W\d_]{4,})+$")
 QUOTE_MARK = pattern('["“”„«»]')
 IDENTIFIER = pattern(r"\w[_.]\w|\(\)|[a-z][A-Z]|^--?\w")
 NAME_PART = pattern(r"\w+")
+LETTERS_AND_FIGURE = pattern(r"[^\W\d]+ \d\w*|\d+ [^\W\d]+")
+LONE_HEADING = pattern(r"(?:\W{3,200}\n)?.*(?:\n[^\w\s]{3,})?\s*")  # with any line above and below it
 
 
 def words_of(text: str) -> Texts:
@@ -6651,8 +6774,18 @@ class Wording:
         whole = as_phrases([query]) if len(units) <= 3 else []
         self.phrases = [phrase for phrase in dict.fromkeys(self.required + pairs + whole) if phrase not in units]
         words = [self.typed[term] for term in self.terms]
+        self.needed = list(self.terms)  # what a passage must have to hold all of the query
+        for first, second in neighbours:
+            if LETTERS_AND_FIGURE.fullmatch(f"{first} {second}") and occurs(first + second):
+                self.add_joined(first, second, occurs)
         names = [query, " ".join(dict.fromkeys(words)), *filter(IDENTIFIER.search, words)]
         self.names = list(dict.fromkeys(filter(None, map(name_of, names))))  # what it may be asking the meaning of
+
+    def add_joined(self, first: str, second: str, occurs: Callable[[str], bool]) -> None:
+        """DIN 5008 is also written DIN5008. That takes the place of a part that occurs nowhere alone."""
+        self.typed[first + second] = f"{self.typed[first]} {self.typed[second]}"
+        self.terms = [term for term in self.terms if term not in (first, second) or occurs(term)] + [first + second]
+        self.needed = [term for term in self.needed if term in self.terms] or self.terms
 
     def admits(self, line: str) -> bool:
         is_excluded = any(f" {phrase} " in line for phrase in self.excluded)
@@ -6792,7 +6925,7 @@ def cut(text: str, start: int, stop: int, size: int) -> Iterator[Span]:
 def split_passages(page: Page, deadline: Deadline) -> list[Span]:
     """Passages start at headings, terms and a PDF's pages. Headings in a row stay together."""
     text = page.content
-    starts = {0, *(start for name, start in page.anchors.items() if name.startswith("page="))}
+    starts = {0, body_start(page), *(start for name, start in page.anchors.items() if name.startswith("page="))}
     for previous, heading in deadline.each(zip((None, *page.headings), page.headings)):
         if not previous or text.find("\n", previous.start) + 2 < heading.start:
             starts.add(heading.start)
@@ -6817,9 +6950,13 @@ def word_lines(page: Page, spans: Sequence[Span], deadline: Deadline) -> Texts:
     return [word_line(LIST_ENTRY.sub(unless_contents, text) if len(headings) > 2 else text) for text in texts]
 
 
+def without_links(text: str) -> str:
+    return LINK.sub(r"\1", text)
+
+
 def link_share(text: str) -> float:
     linked = sum(map(len, LINK.findall(text)))
-    return linked and linked / len(LINK.sub(r"\1", text))
+    return linked and linked / len(without_links(text))
 
 
 class Passage(NamedTuple):
@@ -6839,6 +6976,17 @@ def headings_above(page: Page, start: int) -> list[Heading]:
         if not path or heading.level < path[0].level:
             path.insert(0, heading)
     return [heading for heading in path if heading.text]
+
+
+def text_end(page: Page, start: int, end: int) -> int:
+    """Where a stretch ends without its last headings, if their text lies beyond it."""
+    count = bisect_right(page.headings, (end,))
+    for heading in reversed(page.headings[max(0, count - 9) : count]):
+        if heading.start < start or heading.level == TERM:
+            break
+        if LONE_HEADING.fullmatch(page.content[heading.start : end].rstrip()):
+            end = heading.start
+    return end
 
 
 def fence_at(page: Page, position: int) -> RegexMatch | None:
@@ -6875,15 +7023,24 @@ def passage_at(page: Page, start: int, end: int, body: str) -> Passage:
 
 
 class Ranking:
-    """The passages of one page that match a query. Words in the word line `title` say nothing of where to look."""
+    """The passages of one page that match a query, from `start` on.
+
+    Words in the word line `title` say nothing of where to look.
+    """
 
     def __init__(
-        self, page: Page, spans: Sequence[Span], lines: WordLines, wordings: Sequence[Wording], title: str = ""
+        self,
+        page: Page,
+        spans: Sequence[Span],
+        lines: WordLines,
+        wordings: Sequence[Wording],
+        title: str = "",
+        start: int = 0,
     ):
         self.page = page
-        self.spans = spans
+        self.spans = [(max(start, first), max(start, end)) for first, end in spans] if start else spans
         self.lines = lines
-        self.starts = [start for start, _ in spans]
+        self.starts = [first for first, _ in self.spans]
         self.terms = [term for wording in wordings for term in wording.terms]
         self.stems = [
             stem_of(part) for term in self.terms for part in (term, *term.split()) if part == term or len(part) > 2
@@ -6897,13 +7054,14 @@ class Ranking:
         least = (RELEVANT_IN_HIT if title else RELEVANT) * max(map(scores.__getitem__, admitted), default=0)
         self.best = best_first({number: scores[number] for number in admitted if scores[number] >= least})
         # A passage with every word of the query matches, however many others do.
-        complete = ({number for number, _ in lines.holders(stem_of(term))} for term in wordings[0].terms)
+        complete = ({number for number, _ in lines.holders(stem_of(term))} for term in wordings[0].needed)
         self.complete = {number for number in set(rough).intersection(*complete) if self.admits(number, wordings[0])}
         self.best += sorted(self.complete.difference(self.best))
 
     def admits(self, number: int, wording: Wording) -> bool:
         line = self.lines.lines[number]
-        return any(stem in line for stem in self.stems) and wording.admits(line)
+        start, end = self.spans[number]
+        return start < end and any(stem in line for stem in self.stems) and wording.admits(line)
 
     def scores(self, wording: Wording, title: str) -> Scores:
         """A match in the headings above a passage counts too, and an anchor of the very name that is sought most."""
@@ -6956,8 +7114,9 @@ class Ranking:
 
         def runs_on(earlier: int) -> bool:
             text = self.text(earlier)
-            leads_in = text.rstrip("*\n ").endswith((":", "："))
-            return leads_in or not text.endswith("\n") or bool(fence_at(self.page, self.spans[earlier][1]))
+            start, end = self.spans[earlier]
+            leads_in = text.rstrip("*\n ").endswith((":", "：")) or text_end(self.page, start, end) < end
+            return leads_in or not text.endswith("\n") or bool(fence_at(self.page, end))
 
         yield number
         if number + 1 < len(self.spans) and runs_on(number):
@@ -6995,7 +7154,9 @@ class Ranking:
         for start, end in sorted(chosen.values()):
             joined.append((joined.pop()[0] if joined and joined[-1][1] == start else start, end))
         in_order = dict.fromkeys((a, b) for start, _ in chosen.values() for a, b in joined if a <= start < b)
-        return [passage_at(self.page, *span, shown("".join(self.rows(*span)))) for span in in_order], set(chosen)
+        with_text = [(start, end) for start, stop in in_order if (end := text_end(self.page, start, stop)) > start]
+        spans = with_text or list(in_order)[:1]
+        return [passage_at(self.page, *span, shown("".join(self.rows(*span)))) for span in spans], set(chosen)
 
     def count(self, numbers: Iterable[int]) -> int:
         return sum(len(self.rows(*self.spans[number])) for number in self.lines.deadline.each(numbers))
@@ -7010,12 +7171,12 @@ class Found(NamedTuple):
     skip: int = 0  # how many of the best to pass over, to get those that follow; 0 if none do
 
 
-def best_passages(page: Page, queries: Names, budget: int, job: Deadline, skip: int = 0) -> Found:
+def best_passages(page: Page, queries: Names, budget: int, job: Deadline, skip: int = 0, start: int = 0) -> Found:
     job.reserve(4 * sys.getsizeof(page.content) + 500 * len(page.headings))
     spans = split_passages(page, job)
     lines = WordLines(dict(enumerate(word_lines(page, spans, job))), job)
     wordings = [Wording(query, lambda term: bool(lines.holders(f" {term} "))) for query in queries]
-    ranking = Ranking(page, spans, lines, wordings)
+    ranking = Ranking(page, spans, lines, wordings, start=start)
     ranked = ranking.best
     if 0 < len(ranked) <= skip:
         raise WebSearchError("invalid", f"skip {skip} is past the end: only {len(ranked)} passages match.")
@@ -7061,7 +7222,7 @@ SEARCH_TYPES = ("auto", "fast", "deep")
 LIVECRAWLS = ("fallback", "preferred")
 HIGHLIGHT_TAGS = word_set("b em mark strong span")
 MARKUP_TAGS = HIGHLIGHT_TAGS.union(BLOCK_TAGS, word_set("a abbr cite code font i kbd small sub sup u"))
-MARKUP = pattern(r"`[^`\n]{1,200}`|</?([a-zA-Z]+\d?)(?:\s+[\w:-]+=[^<>]{0,500})?\s*/?>|@@@(?:end)?hl@@@")
+MARKUP = pattern(r"`[^`\n]{1,200}`|</?([a-zA-Z]+\d?)(?:\s+[\w:-]+=[^<>]{0,500}|\s*/?)>|@@@(?:end)?hl@@@")
 END_TAG = pattern(r"</(\w+)>")
 ABSOLUTE_URL = pattern(r"[a-zA-Z][\w+.-]*://.")
 WHITE_SPACE = pattern(r"\s")
@@ -7081,6 +7242,8 @@ class Query(NamedTuple):
     is_last_resort: bool = True  # no other provider could answer, so a retry is worth its wait
     also: Names = ()  # other wordings of the text
     is_limit_chosen: bool = True  # else weak hits need not fill it
+    is_listing: bool = False  # it had site: and no words
+    has_room: bool = True  # the reply can hold a short page whole
     field: str = "summary"  # for DeepSeek: which of a hit's texts is wanted,
     extras: tuple[Pair, ...] = ()  # and further fields of the request
 
@@ -7100,11 +7263,15 @@ class Query(NamedTuple):
 
     def wishes(self) -> set[str]:
         """What is asked for besides words, under the names that Provider.LACKS uses."""
-        asked = {"domain": self.operators(), "recency": self.since(), "language": self.language}
+        asked = {"domain": self.operators(), "recency": self.since(), "language": self.language, "also": self.also}
         return {*present(asked), f"type={self.type}", f"livecrawl={self.livecrawl}"}
 
     def is_too_old(self, day: str) -> bool:
         return "" < day < self.since()
+
+    def admits_page(self, url: str, day: str, language: str) -> bool:
+        is_other_language = bool(language and self.language) and language != self.language_code()
+        return self.admits(url) and not self.is_too_old(day) and not is_other_language
 
     def admits(self, url: str) -> bool:
         parts = urlsplit(url)
@@ -7147,10 +7314,12 @@ def make_query(text: str, limit: int, include: Any = (), exclude: Any = (), also
 
     text, *others = checked_queries(text, also)
     words = one_line(OPERATOR_OR_PHRASE.sub(take_operator, text), MAX_QUERY)
+    if max(map(len, domains.values())) > MAX_DOMAINS:
+        raise WebSearchError("invalid", f"A search takes at most {MAX_DOMAINS:,} domains to include, or to exclude.")
     wanted, unwanted = (tuple(dict.fromkeys(map(clean_domain, domains[sign]))) for sign in ("", "-"))
     if not words and not wanted:
         raise WebSearchError("invalid", "query is empty. Give the words to search for.")
-    return Query(words or " ".join(wanted), limit, wanted, unwanted, also=tuple(others))
+    return Query(words or " ".join(wanted), limit, wanted, unwanted, also=tuple(others), is_listing=not words)
 
 
 def fit_query(text: str, operators: Names, limit: int, max_words: int = MAX_QUERY) -> str:
@@ -7281,7 +7450,9 @@ CANNOT = {
     "domain": "cannot filter by domain, so its hits were filtered here and may be few",
     "recency": "cannot filter by recency fully: only hits known to be older were removed",
     "language": "cannot filter by language",
+    "also": "cannot use `also`: only the query was searched for",
 }
+FILTERS = word_set("domain recency language")
 SPEEDS = word_set("type=fast type=deep livecrawl=preferred")
 
 
@@ -7293,7 +7464,7 @@ class Provider:
     KEY = ""  # the setting that holds its key; one without is the operator's own, and its queries stay private
     RATE = (0, 0.0)  # its documented limit: so many calls in so many seconds
     KEYLESS_RATE: tuple[int, float] | None = None  # if it works without a key
-    LACKS = SPEEDS  # the wishes of a Query that it cannot grant
+    LACKS = SPEEDS | {"also"}  # the wishes of a Query that it cannot grant
 
     def __init__(self, config: Config, network: Network):
         self.config = config
@@ -7313,8 +7484,8 @@ class Provider:
         """The URL that queries go to, if they leave this process."""
         return str(self.endpoint)
 
-    def about(self) -> str:
-        """What a model should know of it before asking."""
+    def about(self, room: int) -> str:
+        """What a model should know of it before asking, in at most `room` characters."""
         return ""
 
     def call(self, request: Request, job: Deadline) -> Response:
@@ -7427,7 +7598,7 @@ class Exa(HostedTool):
     KEY = "exa_api_key"
     RATE = (10, 1)
     KEYLESS_RATE = (2, 1)
-    LACKS = word_set("language type=deep")
+    LACKS = word_set("also language type=deep")
 
     def find(self, query: Query, session: str, job: Deadline) -> Results:
         """The advanced tool takes filters, and answers in JSON, where a page's text cannot imitate a further hit."""
@@ -7477,7 +7648,7 @@ class Parallel(HostedTool):
     ENDPOINT = "parallel_mcp_url"
     KEY = "parallel_api_key"
     RATE = KEYLESS_RATE = (600, 60)
-    LACKS = SPEEDS.union(CANNOT)
+    LACKS = SPEEDS | FILTERS
 
     def find(self, query: Query, session: str, job: Deadline) -> Results:
         """It has no filters, but it reads the objective as prose, so wishes go there."""
@@ -7552,7 +7723,7 @@ class Tavily(Provider):
     ENDPOINT = "tavily_url"
     KEY = "tavily_api_key"
     RATE = KEYLESS_RATE = (100, 60)
-    LACKS = word_set("livecrawl=preferred")
+    LACKS = word_set("also livecrawl=preferred")
 
     def find(self, query: Query, session: str, job: Deadline) -> Results:
         body = {
@@ -7562,6 +7733,8 @@ class Tavily(Provider):
             "include_domains": query.include,
             "exclude_domains": query.exclude,
             "time_range": query.since() and query.recency,
+            "filter_by_published_date": bool(query.since()),  # else pages without a date pass time_range
+            "include_published_date": True,
             "language": query.language_code(),
             "filter_by_language": bool(query.language),
         }
@@ -7826,6 +7999,8 @@ FINALISTS = 25  # of those, how many have their density measured, if no more hit
 DENSITY = 600  # how much a word in a text outweighs its rate in the whole index
 LINE_PADDING = 60  # characters added to each text's length, so that one word alone is not infinitely dense
 EXCERPT_SIZES = (2300, 1200, 700, 200, 150)  # for the first hits; the last size is for all the rest
+LEADING_HITS = 3
+SHORT_PAGE = 4200  # characters
 STRONG_HIT = 0.8  # of the best score; after the third hit, a weaker one is left out unless a number was asked for
 DAMAGED = "It is damaged or is no index, and was left as it is. Copy it again, or build a new one under another name."
 SIGN_OF_DAMAGE = pattern("no such|decode|vtable|file format|function raised")  # in errors that SQLite does not call so
@@ -7852,10 +8027,14 @@ def open_database(path: str, mode: str, address: str = "") -> Iterator[Database]
         raise database_failure(error, f"The index {path}") from None
 
 
+def is_damage(error: Exception) -> bool:
+    return type(error) is imported("sqlite3").DatabaseError or bool(SIGN_OF_DAMAGE.search(str(error)))
+
+
 def database_failure(error: Exception, subject: str) -> WebSearchError:
     cause = untrusted(str(error), 80)
-    is_damage = type(error) is imported("sqlite3").DatabaseError or SIGN_OF_DAMAGE.search(cause)
-    remedy = next((remedy for sign, remedy in DATABASE_REMEDIES.items() if sign in cause), DAMAGED if is_damage else "")
+    remedies = (remedy for sign, remedy in DATABASE_REMEDIES.items() if sign in cause)
+    remedy = next(remedies, DAMAGED if is_damage(error) else "")
     if not remedy:
         return WebSearchError("internal", f"SQLite refused a request of ours ({cause}). Please report this bug.")
     return WebSearchError("setup", f"{subject} cannot be used ({cause}). {remedy}")
@@ -8048,6 +8227,7 @@ class IndexFile:
         self.in_memory = ExitStack()  # keeps the upgraded copy of an older file alive
         self.upgraded = ""  # that copy's address
         self.vocabulary = ("", "")  # a version of the file, and its words as FTS5 has stemmed them
+        self.damaged_version: str | None = None  # the last in which a reader has met damage
 
     def version(self) -> str:
         """What changes with each update, or '' if the file is not there."""
@@ -8057,7 +8237,7 @@ class IndexFile:
 
     @contextmanager
     def reading(self, job: Deadline) -> Iterator[Database]:
-        if not self.version():
+        if not (version := self.version()):
             remedy = "Copy it there or build it, and let this user enter its folder."
             raise WebSearchError("setup", f"The index {self.path} is not there yet, or cannot be seen. {remedy}")
         with open_database(self.path, "ro") as db:
@@ -8066,10 +8246,23 @@ class IndexFile:
             job.abort = db.interrupt
             try:
                 yield db
+            except imported("sqlite3").Error as error:
+                self.damaged_version = version if is_damage(error) else self.damaged_version
+                raise
             finally:
                 with job.lock:
                     job.abort = None
                 job.check()
+
+    def check(self, deadline: Deadline) -> None:
+        """Fail if a search would. Damage deep in the file counts once a call has met it."""
+        with self.reading(deadline) as db:
+            for field in FIELDS:
+                first_value(db, f"SELECT rowid FROM {field} WHERE {field} MATCH 'the'")
+            if number := first_value(db, "SELECT max(id) FROM pages"):
+                load_page(db, number)
+        if self.damaged_version == self.version():
+            raise WebSearchError("setup", f"The index {self.path} cannot be used. {DAMAGED}")
 
     def upgraded_copy(self) -> str:
         """An older file is upgraded into memory, once. The job that does it goes on if its call gives up."""
@@ -8083,14 +8276,15 @@ class IndexFile:
                 self.upgraded = address
         return address
 
-    def words_with(self, part: str, db: Database) -> Texts:
-        """The stems of the index's words that have this in them."""
-        if self.vocabulary[0] != (version := self.version()):
-            db.executescript(
-                "PRAGMA temp_store = MEMORY; CREATE VIRTUAL TABLE temp.terms USING fts5vocab(main, body, row)"
-            )
-            self.vocabulary = (version, first_value(db, "SELECT group_concat(term, ' ') FROM terms") or "")
-        return [word for word in self.vocabulary[1].split() if part in word and word[0].isalpha()]
+    def stems(self, db: Database) -> str:
+        """The index's words as FTS5 has stemmed them, between spaces. All calls share the one text."""
+        version = f"{self.version()} {first_value(db, 'SELECT max(id) FROM pages')}"  # `db` may be an older file
+        with self.lock:
+            if self.vocabulary[0] != version:
+                db.execute("PRAGMA temp_store = MEMORY")
+                db.execute("CREATE VIRTUAL TABLE IF NOT EXISTS temp.terms USING fts5vocab(main, body, row)")
+                self.vocabulary = (version, f" {first_value(db, 'SELECT group_concat(term, ?) FROM terms', ' ')} ")
+            return self.vocabulary[1]
 
     def copy_of(self, url: str, options: FetchOptions, config: Config, job: Deadline) -> Page | None:
         with self.reading(job) as db:
@@ -8130,6 +8324,8 @@ WORD_PAIR = pattern(r" [^\d\s]+ [^\d\s]+ ")
 FIGURES = pattern(r"\d+")
 NEWEST = pattern(r"(?i)\b(?:latest|current|stable)\b")
 MAX_RESPELT = 5  # words of one query
+MAX_LONGER = 20  # words that are sought in place of a part of them
+LONGEST_WORD = 80  # a longer one is not respelt
 
 
 def text_lines(body: str) -> str:
@@ -8222,77 +8418,103 @@ class Match:
             self.date,
         )
 
-    def hit(self, search: IndexSearch, size: int) -> SearchResult:
+    def hit(self, search: IndexSearch, size: int, whole_up_to: int) -> SearchResult:
         page, spans = load_page(self.db, self.number)
         if len(spans) != len(self.lines.lines):
             raise imported("sqlite3").DatabaseError("a page's words do not fit its text")
+        hit = SearchResult(page.title, page.url, date=page.date, copies=tuple(self.copies))
         query = search.query.text
-        read_on: Json = {"url": page.url}
-        found = []
-        note = ""
         if search.coverage(self.other_line) > search.coverage(self.text + self.opening):
             dropped = first_value(self.db, "SELECT dropped FROM copies WHERE id = ?", self.number)
-            found = best_passages(Page(page.url, "", dropped), [query], min(size, 2 * PASSAGE), self.job).passages
-        if found:
-            read_on |= {"full_page": True, "query": query}
-        else:
-            ranking = Ranking(page, spans, self.lines, search.wordings, word_line(page.title))
-            ranked = ranking.best or range(len(spans))[:5]  # else it was found by its name
-            found, chosen = ranking.excerpts(ranked, size, 40, partial(LINK.sub, r"\1"))
-            read_on["start_index"] = found[0].start
-            if ranking.complete - chosen and size == EXCERPT_SIZES[0]:
-                note = f"Not all {ranking.count(ranking.complete)} places with every word are shown. "
-                note += "For more: " + call_text("web_fetch", url=page.url, query=query)
-        text = found[0].text
-        for passage in found[1:]:
-            text += f"\n… [{' > '.join(passage.section.split(' > ')[-2:])}]\n{passage.text}".replace(" []\n", "\n", 1)
-        return SearchResult(
-            page.title,
-            page.url,
-            text,
-            page.date,
-            note=note,
-            section=found[0].section,
-            read_on=read_on,
-            copies=tuple(self.copies),
-        )
+            if found := best_passages(Page(page.url, "", dropped), [query], min(size, 2 * PASSAGE), self.job).passages:
+                return with_excerpts(hit, found, full_page=True, query=query)
+        start = body_start(page)
+        ranking = Ranking(page, spans, self.lines, search.wordings, word_line(page.title), start)
+        in_body = (number for number, (_, end) in enumerate(spans) if end > start)
+        ranked = ranking.best or list(islice(in_body, 5))  # else it was found by its name
+        found, chosen = ranking.excerpts(ranked, size, 40, without_links)
+        if not found:
+            return hit
+        hit = with_excerpts(hit, found, start_index=found[0].start)
+        whole = without_links(page.content[start:]).strip("\n") if len(page.content) - start < 5 * whole_up_to else None
+        if whole and reply_length(whole) <= whole_up_to:
+            return hit._replace(snippet=whole.rstrip())
+        if ranking.complete - chosen and size == EXCERPT_SIZES[0]:
+            note = f"Not all {ranking.count(ranking.complete)} places with every word are shown. "
+            return hit._replace(note=note + "For more: " + call_text("web_fetch", url=page.url, query=query))
+        return hit
 
 
-def near_spellings(term: str) -> list[Texts]:
-    """Other ways to write a term: first with other spaces or without umlauts, then one slip of a finger away."""
+def with_excerpts(hit: SearchResult, found: Sequence[Passage], **read_on: object) -> SearchResult:
+    text = found[0].text
+    for passage in found[1:]:
+        text += f"\n… [{' > '.join(passage.section.split(' > ')[-2:])}]\n{passage.text}".replace(" []\n", "\n", 1)
+    return hit._replace(snippet=text, section=found[0].section, read_on={"url": hit.url, **read_on})
+
+
+def other_spacings(term: str) -> list[str]:
+    """A term with other spaces in it, or without its umlauts."""
     word = term.replace(" ", "")
-    splits = [(word[:at], word[at:]) for at in range(len(word) + 1)]
     spaced = [word, "v" + term, term.removeprefix("v"), " ".join(NUMBER_OR_WORD.findall(word)), UMLAUT.sub(r"\1", term)]
-    spaced += [f"{start} {end}" for start, end in splits[2:-2]]
+    return spaced + [f"{word[:at]} {word[at:]}" for at in range(2, len(word) - 1)]
+
+
+def slips_of(word: str) -> list[str]:
+    """The words that are one slip of a finger away."""
+    if not GRAM < len(word) < 20 or not word.isalpha():
+        return []
+    splits = [(word[:at], word[at:]) for at in range(len(word) + 1)]
     letters = {*"abcdefghijklmnopqrstuvwxyz", *word, ""}
     slips = [start + letter + rest for start, end in splits for letter in letters for rest in (end, end[1:])]
-    slips += [start + end[1::-1] + end[2:] for start, end in splits]
-    return [spaced, slips if GRAM < len(term) < 20 and term.isalpha() else []]
+    return slips + [start + end[1::-1] + end[2:] for start, end in splits]
+
+
+def words_holding(term: str, stems: str) -> Iterator[str]:
+    """The longer words that may have a term in them. The stemmer may have cut into it, if it ends the word."""
+    part = stem_of(term)
+    at = 0
+    while (at := stems.find(term[:GRAM], at + 1)) > 0:
+        head = stems[stems.rfind(" ", 0, at) + 1 : at]
+        tail = stems[at : stems.find(" ", at)]
+        if tail.startswith(part) and (head + tail)[0].isalpha():
+            yield head + tail + "*"
+        elif head.isalpha() and term.startswith(tail):
+            yield head + term
+
+
+def hide_pages(db: Database, policy: Policy) -> int:
+    """Give a database the function is_hidden(id), for the pages on hosts that the operator bars. Counts the rest."""
+    admits = cache(policy.admits)
+    rows = db.execute("SELECT id, url FROM pages") if policy.has_rules() else ()
+    hidden = {number for number, url in rows if not admits(site_of(url))}
+    db.create_function("is_hidden", 1, hidden.__contains__)
+    return int(first_value(db, "SELECT count(*) FROM pages")) - len(hidden)
 
 
 NUMBER_OR_WORD = pattern(r"\d+|\D+")
 UMLAUT = pattern(r"([aou])e")
+PUNCTUATION = ".,;:!?()[]{}'’‘¿¡…。，、；：？！"
 
 
 class IndexSearch:
-    """One search in the open files of an index."""
+    """One search in the open files of an index. To it, a page that the operator hides is not there."""
 
     def __init__(self, files: Mapping[IndexFile, Database], query: Query, policy: Policy, job: Deadline):
         self.files = files
         self.query = query
-        self.policy = policy
         self.job = job
         self.notes: Texts = []
-        self.total = sum(first_value(db, "SELECT count(*) FROM pages") for db in files.values()) or 1
+        self.total = sum(hide_pages(db, policy) for db in files.values()) or 1
+        self.is_shown = "NOT is_hidden(rowid)" if policy.has_rules() else "1"  # as SQL
+        self.is_filtered = bool(query.wishes() & FILTERS)
         self.count = cache(self.count_pages)
         self.longer: dict[str, Texts] = {}  # for a term that is only part of words, those words
         self.wordings = [Wording(text, lambda term: self.count(term) > 0) for text in (query.text, *query.also)]
         self.wording = self.wordings[0]
         self.respell()
-        self.is_filtered = bool(query.wishes() & CANNOT.keys() or policy.only.rules or policy.blocked.rules)
 
     def count_pages(self, term: str) -> int:
-        sql = "SELECT count(*) FROM body WHERE body MATCH ?"
+        sql = f"SELECT count(*) FROM body WHERE body MATCH ? AND {self.is_shown}"
         return sum(first_value(db, sql, any_of([term])) for db in self.files.values())
 
     def forms_of(self, term: str) -> Texts:
@@ -8308,25 +8530,50 @@ class IndexSearch:
 
     def respell(self) -> None:
         """Put what the index has in place of the query's words that it lacks, and say so."""
+        for term in self.lacking():
+            other = max(other_spacings(term), key=self.count)
+            if self.count(other):
+                self.replace(term, other, other)
+            elif longer := list(islice(self.longer_words(term), MAX_LONGER)):
+                self.longer[term] = longer
+                self.replace(term, term, f"words with {stem_of(term)} in them")
+        # A sound word is often one letter away from another, so a slip is assumed only as the last resort.
+        if not any(self.forms_of(term) for wording in self.wordings for term in wording.terms if WORD.match(term)):
+            for term in self.lacking():
+                if self.count(other := max([term, *slips_of(term)], key=self.count)):
+                    self.replace(term, other, other)
+        self.note_absent()
+
+    def lacking(self) -> list[str]:
+        """The terms that no page has, and that may be spelt in another way."""
         wording = self.wording
-        typed = wording.typed
-        lacking = [term for term in wording.terms if not self.count(term) and not wording.required]
-        for term in lacking[:MAX_RESPELT]:
-            if not WORD.match(term) or UNSPACED_RUN.match(term) or typed[term].endswith("*"):
-                continue
-            spaced, slips = near_spellings(term)
-            other = max(spaced, key=self.count)
-            if not self.count(other) and " " not in stem_of(term):
-                words = (word for file, db in self.files.items() for word in file.words_with(stem_of(term), db))
-                self.longer[term] = [word + "*" for word in islice(words, 20)]
-                other = term if self.longer[term] else max([term, *slips], key=self.count)
-            if self.count(other) or self.longer.get(term):
-                instead = f"words with {stem_of(term)} in them" if other == term else other
-                self.notes.append(f"The index lacks {one_line(typed[term], 60)}. Searched instead for: {instead}")
-                wording.terms[wording.terms.index(term)] = other
-                typed[other] = typed[term]
-        found = {typed[term] for term in wording.terms if self.forms_of(term)}
-        if absent := dict.fromkeys(typed[term] for term in wording.terms if typed[term] not in found):
+        words = [term for term in wording.terms if WORD.match(term) and not UNSPACED_RUN.match(term)]
+        plain = [term for term in words if len(term) <= LONGEST_WORD and not wording.typed[term].endswith("*")]
+        return [] if wording.required else [term for term in plain if not self.count(term)][:MAX_RESPELT]
+
+    def longer_words(self, term: str) -> Iterator[str]:
+        """The stemmer also makes support of supportal, so a word counts only if a page's text has it."""
+        holders = f"SELECT rowid FROM body WHERE body MATCH ? AND {self.is_shown} LIMIT 20"
+        sql = f"SELECT 1 FROM words WHERE id IN ({holders}) AND instr(body, ?)"
+        for file, db in self.files.items() if " " not in stem_of(term) else ():
+            for word in self.job.each(words_holding(term, file.stems(db))):
+                if first_value(db, sql, any_of([word]), stem_of(term)):
+                    yield word
+
+    def typed_word(self, term: str) -> str:
+        return self.wording.typed[term].strip(PUNCTUATION)
+
+    def replace(self, term: str, other: str, described: str) -> None:
+        wording = self.wording
+        self.notes.append(f"The index lacks {one_line(self.typed_word(term), 60)}. Searched instead for: {described}")
+        wording.typed[other] = wording.typed[term]
+        wording.terms = [other if known == term else known for known in wording.terms]
+        wording.needed = [other if known == term else known for known in wording.needed]
+
+    def note_absent(self) -> None:
+        words = {term: self.typed_word(term) for term in self.wording.terms}
+        found = {word for term, word in words.items() if self.forms_of(term)}
+        if absent := dict.fromkeys(word for word in words.values() if word not in found and words_of(word)):
             self.notes.append(f"These words occur nowhere in the index: {one_line(', '.join(absent))}")
 
     def pages_with(self, term: str) -> int:
@@ -8337,11 +8584,6 @@ class IndexSearch:
         weights = {term: math.log(1 + self.total / (1 + self.pages_with(term))) for term in self.wording.terms}
         return sum(weight for term, weight in weights.items() if stem_of(term) in line) / (sum(weights.values()) or 1)
 
-    def admits(self, url: str, day: str, language: str) -> bool:
-        query = self.query
-        is_other_language = bool(language and query.language) and language != query.language_code()
-        return self.policy.admits(url) and query.admits(url) and not query.is_too_old(day) and not is_other_language
-
     def candidates(self, db: Database, wording: Wording, is_filtered: bool) -> Scores:
         """Pages with the weighted sum of what the fields say of them. Very common words are left out for speed."""
         forms = sorted({form for term in wording.terms for form in self.forms_of(term)}, key=self.count)
@@ -8350,12 +8592,12 @@ class IndexSearch:
         only = "".join(holding.format("IN", phrase) for phrase in self.wording.required)
         only += "".join(holding.format("NOT IN", phrase) for phrase in self.wording.excluded)
         if is_filtered:
-            db.create_function("admits", 3, self.admits)
+            db.create_function("admits", 3, self.query.admits_page)
             only += " AND (SELECT admits(url, date, language) FROM pages WHERE id = field.rowid)"
         evidence: Scores = defaultdict(float)
         for field, weight in FIELDS.items():
             terms = wording.names if field in NAME_FIELDS else rare + wording.phrases
-            sql = f"SELECT rowid, -bm25({field}) FROM {field} AS field WHERE {field} MATCH ? {only}"
+            sql = f"SELECT rowid, -bm25({field}) FROM {field} AS field WHERE {field} MATCH ? AND {self.is_shown}{only}"
             rows = db.execute(sql + " ORDER BY 2 DESC LIMIT ?", [any_of(terms), CANDIDATES]).fetchall() if terms else []
             if field in NAME_FIELDS and len(rows) >= CANDIDATES / 2:
                 continue
@@ -8421,6 +8663,16 @@ class IndexSearch:
                 kept.append(match)
         return (kept + further)[: self.query.limit]
 
+    def hits(self, matches: Iterable[Match]) -> Iterator[SearchResult]:
+        """The leading hits share their room. A short page is shown whole, since any line may reverse its answer."""
+        room = sum(EXCERPT_SIZES[:LEADING_HITS])
+        for place, (match, size) in enumerate(zip(matches, chain(EXCERPT_SIZES, repeat(EXCERPT_SIZES[-1])))):
+            is_leading = place < LEADING_HITS and self.query.has_room
+            size = min(size, max(room, size // 2)) if is_leading else size
+            hit = match.hit(self, size, whole_up_to=max(size, min(room, SHORT_PAGE)) if is_leading else 0)
+            room -= reply_length(hit.snippet)
+            yield hit
+
     def results(self) -> Results:
         wording = self.wording
         scores = self.scores()
@@ -8429,8 +8681,7 @@ class IndexSearch:
         if weak and not self.query.is_limit_chosen:
             self.notes.append(f"Weaker hits were left out: {len(weak)}. numResults={len(matches)} shows them.")
             matches = [match for match in matches if match not in weak]
-        sizes = chain(EXCERPT_SIZES, repeat(EXCERPT_SIZES[-1]))
-        results = Results((match.hit(self, size) for match, size in zip(matches, sizes)), self.notes)
+        results = Results(self.hits(matches), self.notes)
         if self.is_filtered and not results:
             results.filtered_out = any(self.candidates(db, wording, False) for db in self.files.values())
         if (
@@ -8450,13 +8701,21 @@ def common_folder(urls: Texts) -> str:
     return os.path.commonprefix(urls).rpartition("/")[0] + "/"
 
 
+def page_rows(db: Database, condition: str, values: list[str], deadline: Deadline) -> list[tuple[str, str, str, str]]:
+    """The title, the URL, the date and the language of some pages."""
+    deadline.reserve(1000 * first_value(db, f"SELECT count(*) FROM pages WHERE {condition}", *values))
+    sql = f"SELECT title, url, date, language FROM pages WHERE id IN (SELECT id FROM pages WHERE {condition})"
+    return db.execute(sql, values).fetchall()
+
+
 def pages_under(files: Iterable[IndexFile], folder: str, job: Deadline) -> list[SearchResult]:
     """Every page whose URL starts so, newest first."""
     pages: list[SearchResult] = []
     for file in files:
         with suppress(WebSearchError), file.reading(job) as db:
-            sql = "SELECT title, url, '', date FROM pages WHERE url BETWEEN ? AND ?"
-            pages += starmap(SearchResult, db.execute(sql, [folder, folder + "\uffff"]))
+            rows = page_rows(db, "url BETWEEN ? AND ?", [folder, folder + "\uffff"], job)
+            pages += [SearchResult(title, url, date=day) for title, url, day, _ in rows]
+    job.check()
     return sorted(pages, key=attrgetter("date"), reverse=True)
 
 
@@ -8473,6 +8732,35 @@ def listing(files: Iterable[IndexFile], url: str, job: Deadline) -> Page | None:
     return Page(folder + "*", title, "\n".join(lines), media_type="text/plain")
 
 
+def pages_of_sites(databases: Iterable[Database], query: Query, policy: Policy, deadline: Deadline) -> Results:
+    """The answer to site: alone. Those sites' newest pages, and the folder that shows them all, if there is one."""
+    pages: dict[str, SearchResult] = {}
+    is_filtered = False
+    for db, domain in product(databases, query.include):
+        host, _, path = domain.removeprefix("www.").partition("/")
+        rough = f"%{host}%{PLAIN_START.findall(path)[0]}%"  # how the rest is spelt in a URL, only Query can tell
+        for title, url, day, language in page_rows(db, "url LIKE ?", [rough], deadline):
+            deadline.check()
+            if policy.admits(url) and query._replace(include=[domain], exclude=()).admits(url):
+                if query.admits_page(url, day, language):
+                    pages.setdefault(url, SearchResult(title, url, date=day))
+                else:
+                    is_filtered = True
+    results = Results(sorted(pages.values(), key=attrgetter("date"), reverse=True)[: query.limit])
+    results.filtered_out = is_filtered and not pages
+    folder = common_folder(list(pages))
+    if not is_filtered and folder.count("/") > 2 and query.admits(folder):  # with fewer, they are on several hosts
+        results.folder = folder
+    if len(pages) > query.limit:
+        rest = f"For all: {call_text('web_fetch', url=folder + '*')}" if results.folder else "Name a folder for others."
+        results.notes.append(f"These are the newest of {len(pages):,} pages. {rest}")
+    return results
+
+
+PLAIN_START = pattern(r"(?a)[\w./-]*")
+INDEX_HOLDS = " The local index holds: {}. A query of site: alone lists one."
+
+
 class IndexProvider(Provider):
     name = ENDPOINT = "index"
     LACKS = SPEEDS | {"recency"}
@@ -8484,7 +8772,7 @@ class IndexProvider(Provider):
     def place(self) -> str:
         return ""
 
-    def about(self) -> str:
+    def about(self, room: int) -> str:
         counts = Counter[str]()
         for path in self.config.index:  # both formats answer this, so an older file need not be upgraded first
             with suppress(WebSearchError), open_database(path, "ro") as db:
@@ -8492,16 +8780,12 @@ class IndexProvider(Provider):
                     if self.network.policy.admits(first):
                         counts[common_folder([first, last]).partition("://")[2].rstrip("/")] += count
         names = [f"site:{one_line(name, 100)} ({count:,} pages)" for name, count in counts.most_common(12) if name]
-        if len(counts) > len(names):
-            names.append("and more")
-        return f" The local index holds: {', '.join(names)}. A query of site: alone lists one." if names else ""
+        while len(", ".join(names)) + len(INDEX_HOLDS) + len(", and more") > room:
+            names.pop()
+        more = ["and more"] if len(counts) > len(names) else []
+        return INDEX_HOLDS.format(", ".join(names + more)) if names else ""
 
     def find(self, query: Query, session: str, job: Deadline) -> Results:
-        if query.text == " ".join(query.include):  # site: alone
-            results = Results(page for page in pages_under(self.files, "", job) if query.admits(page.url))
-            results.folder = common_folder([page.url for page in results])
-            results.lasting = False
-            return results
         with ExitStack() as stack:
             opened = {}
             problems = []
@@ -8513,7 +8797,10 @@ class IndexProvider(Provider):
             if not opened:
                 raise problems[0]
             try:
-                results = IndexSearch(opened, query, self.network.policy, job).results()
+                if query.is_listing:
+                    results = pages_of_sites(opened.values(), query, self.network.policy, job)
+                else:
+                    results = IndexSearch(opened, query, self.network.policy, job).results()
             except imported("sqlite3").Error as error:
                 if len(opened) > 1:
                     raise database_failure(error, f"One of {', '.join(self.config.index)}") from None
@@ -8573,23 +8860,10 @@ BRACES = pattern(r"\{([^{}]*,[^{}]*)\}")
 PROGRESS_SECONDS = 5
 BUSY_SECONDS = 5  # how long an update waits for another to end, or on Windows for a search to let go of the file
 LINK_TAGS = ("a", "area", "frame", "iframe")
-
-
-class SourceOptions(NamedTuple):
-    include: Names = ()
-    exclude: Names = ()
-    address: str = ""  # under which people know a folder
-
-    def described(self) -> str:
-        return "".join(f", {name} {value}" for name, value in present(self._asdict()).items())
-
-
-class SourceSummary(NamedTuple):
-    name: str
-    pages: int
-    size: int  # characters
-    updated: str
-    options: SourceOptions
+EXCLUDED = "It matches --exclude."
+NOT_INCLUDED = "It does not match --include."
+UNREADABLE_NOW = "Some files can no longer be read, so their old copies are stale. Mend them, or use --exclude."
+RULES_CHANGED = "Pages that it holds are now left out, by its patterns or by a rule."
 
 
 @lru_cache(1000)
@@ -8605,8 +8879,9 @@ def matches_any(below: str, whole: str, globs: Iterable[str]) -> bool:
     """A glob names any run of a path's parts below its source, in any case.
 
     It may start above that by naming the source's own folder. So tmp/* is not about a source somewhere in /tmp.
+    A path that ends in a slash has an empty last part, so Fin/* takes Fin/.
     """
-    below, whole = (f"/{path}/".lower().replace("\\", "/").replace("//", "/") for path in (below, whole))
+    below, whole = ((f"/{path}".lower().replace("\\", "/").replace("//", "/") + "/") for path in (below, whole))
     folder = whole.removesuffix(below).rpartition("/")[2]
     for typed in globs:
         glob = typed.lower().replace("\\", "/").replace("//", "/").removeprefix("./").removeprefix("**/").strip("/")
@@ -8615,6 +8890,30 @@ def matches_any(below: str, whole: str, globs: Iterable[str]) -> bool:
             if fnmatchcase(whole if starts_above else below, shape):
                 return True
     return False
+
+
+class SourceOptions(NamedTuple):
+    include: Names = ()
+    exclude: Names = ()
+    address: str = ""  # under which people know a folder
+    max_pages: int | None = None
+
+    def objection(self, below: str, whole: str, is_page: bool = True) -> str:
+        """Why the patterns leave a path out, or ''. A folder or a link may lead to what is included."""
+        if matches_any(below, whole, self.exclude):
+            return EXCLUDED
+        return NOT_INCLUDED if is_page and self.include and not matches_any(below, whole, self.include) else ""
+
+    def described(self) -> str:
+        return "".join(f", {name} {value}" for name, value in present(self._asdict()).items())
+
+
+class SourceSummary(NamedTuple):
+    name: str
+    pages: int
+    size: int  # characters
+    updated: str
+    options: SourceOptions
 
 
 class Draft:
@@ -8627,6 +8926,15 @@ class Draft:
         self.command = command  # a digest of all that was asked for; only the same command may resume the draft
         self.mode = status.st_mode & 0o777
         self.is_wanted = False
+        self.has_removals = False
+        self.forced_mode: int | None = None  # what a mount that refuses chmod has given it
+
+    def check_owner(self) -> None:
+        """Root reads what nobody else may, and the index would then go back to its owner."""
+        owner = self.status.st_uid
+        if sys.platform != "win32" and os.geteuid() == 0 and owner != 0:
+            problem = f"{self.path} belongs to user {owner}, who may not read all that root can."
+            raise WebSearchError("setup", f"{problem} Update it as that user: sudo -u '#{owner}' COMMAND")
 
     def start(self, is_resumed: bool) -> None:
         db = self.db
@@ -8672,7 +8980,10 @@ class Draft:
     def remarks(self) -> Iterator[str]:
         if not self.is_wanted:
             yield "Nothing was stored, so the index is as it was."
-        elif self.mode != self.status.st_mode & 0o777:
+        elif self.forced_mode is not None and self.forced_mode & ~self.mode & 0o044:
+            problem = f"Its mount refuses chmod, so the index has mode {self.forced_mode:o} in place of {self.mode:o}."
+            yield f"{problem} Not everyone may read what it holds: move it, or close its folder."
+        elif self.forced_mode is None and self.mode != self.status.st_mode & 0o777:
             yield f"The index has mode {self.mode:o}, since not everyone may read what it holds."
 
     def publish(self, name: str) -> None:
@@ -8689,7 +9000,10 @@ class Draft:
             os.fsync(file.fileno())
         with suppress(OSError, AttributeError):
             os.chown(name, self.status.st_uid if os.geteuid() == 0 else -1, self.status.st_gid)
-        os.chmod(name, self.mode if os.stat(name).st_gid == self.status.st_gid else self.mode & 0o707)
+        try:
+            os.chmod(name, self.mode if os.stat(name).st_gid == self.status.st_gid else self.mode & 0o707)
+        except OSError:
+            self.forced_mode = os.stat(name).st_mode & 0o777
         while_busy(lambda: os.replace(name, self.path))
 
 
@@ -8805,12 +9119,9 @@ class Update:
         if error.kind == "setup":
             self.problems.append("This machine is not set up to read some files, for the reasons below.")
 
-    def skip_by_glob(self, url: str, below: str, whole: str, is_page: bool = True) -> bool:
-        if matches_any(below, whole, self.options.exclude):
-            self.skip(url, "It matches --exclude.")
-        elif is_page and self.options.include and not matches_any(below, whole, self.options.include):
-            self.skip(url, "It does not match --include.")
-        return url in self.reasons
+    def likely_cause(self) -> str:
+        """Why much of the source would seem to be gone."""
+        return ""
 
     def entry(self, response: Response, path: str, stamp: Stamp, job: Deadline) -> tuple[Entry, Document]:
         mask = self.config.mask
@@ -8822,8 +9133,8 @@ class Update:
         return Entry(page, mask(document.html), dropped, (), stamp, mask(path)), document
 
     def store(self, entry: Entry) -> None:
-        self.outcomes[entry.page.url] = KEPT
         store_page(self.db, entry, self.name, pending=True)
+        self.outcomes[entry.page.url] = KEPT
 
     def pending(self) -> Lookup:
         """The digest of each page that is stored, but not yet accepted."""
@@ -8858,7 +9169,9 @@ class Update:
             return ""
         why = self.reasons.get(min(lost), "It is no longer there, or has the same text as others.")
         seen = f"would remove {len(removed):,} of its {size:,} pages, and overwrite {len(overwritten):,} with one text"
-        return f"{self.name} stays as it was: the update {seen}. For example {min(lost)}: {why}"
+        is_by_rule = all(self.outcomes.get(url) == LEFT_OUT for url in lost) and not self.problems
+        cause = RULES_CHANGED if is_by_rule else self.likely_cause()
+        return f"{cause} {self.name} stays as it was: the update {seen}. For example {min(lost)}: {why}"
 
     def finish(self, accept_removals: bool) -> tuple[str, bool]:
         """Accept the update or throw it away. Gives a report, and whether all went well."""
@@ -8898,7 +9211,7 @@ class Update:
             insert(self.db, "aliases", page_identity(self.config.mask(url)), page)
         last = first_value(self.db, "SELECT max(updated) FROM sources WHERE name = ?", self.name)
         updated = last if last and self.problems else date.today().isoformat()
-        insert(self.db, "sources", self.name, json.dumps(self.options._asdict()), updated, None)
+        insert(self.db, "sources", self.name, json.dumps(present(self.options._asdict())), updated, None)
         self.draft.is_wanted = True
 
     def skipped(self) -> Texts:
@@ -8914,7 +9227,7 @@ class Update:
 NEVER_READ = {
     "It is hidden, or a folder of packages or deleted files.": pattern(
         r"(?i)\..*|node_modules|__pycache__|__macosx|[$#@]?recycle(?:[. ]?bin|[dr])|[#@]recycle|network trash folder"
-        r"|system volume information|[#~]snapshot|@recently-snapshot|bower_components"
+        r"|system volume information|[#~]snapshot|@recently-snapshot|bower_components|dfsrprivate"
     ),
     "It is a lock file or a temporary file.": pattern(
         r"(?i)~\$.*|.*~|.*\.(?:tmp|partial(?:-journal|-lock)?)|desktop\.ini"
@@ -8922,6 +9235,7 @@ NEVER_READ = {
     "It usually holds secrets.": pattern(
         r"(?i).*\.(?:env|pem|key|p12|pfx|ppk|jks|kdbx|keytab|tfstate|tfvars|ovpn)(?:\.(?:\d+|bak|old|local|backup|json))*"
         r"|id_(?:rsa|dsa|ecdsa|ed25519)\w*|_netrc|htpasswd|kubeconfig|pgpass\.conf|wp-config\.php"
+        r"|web(?:\.\w+)?\.config|(?:auto)?unattend(?:ed)?\.(?:xml|txt)|sysprep\.(?:inf|xml)"
         r"|credentials|secrets?|client_secret.*|(?:secret|password|credential)s?\.(?:txt|xlsx?|ods)"
         r"|(?:\w+[ _])?passwords[\d ()_-]*(?:\.(?!html?$)\w+)?"
         r"|(?:.*[._-])?(?:secret|password|credential|accesskey)s?(?:\.\w+)?\.(?:json|ya?ml|toml|ini|csv|xml|properties)"
@@ -8932,7 +9246,13 @@ NOT_PAGES = pattern(
     r"|.*search[_-]?(?:index|data)\.js(?:on)?"
 )
 NOT_A_PAGE = "It is a picture, a recording, an archive, a program or a program's data."
-PRIVATE_KEY = pattern(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:\s|\\n)+(?:Proc-Type|[A-Za-z0-9+/]{60})")
+# A manual shows a key's first and last lines too, but with words or dots between them.
+PRIVATE_KEY = pattern(
+    r"(?s)BEGIN [A-Z\d ]{0,30}PRIVATE KEY(?:(?!BEGIN |END ).){0,400}?"
+    r"(?:[A-Za-z\d+/]{60}|(?=[A-Za-z+/]{0,40}\d)[A-Za-z\d+/=]{24}(?:[\s\\]|(?<=\\)[nr]){1,20}-{4,5} ?END )"
+    r"|Private-Lines: \d+\s+[A-Za-z\d+/]{40}|AGE-SECRET-KEY-1[A-Z\d]{58}"
+)
+KEY_MENTIONS = ("PRIVATE KEY", "Private-Lines", "AGE-SECRET")  # a quick look first
 
 
 def unfit_name(names: Names) -> str:
@@ -8940,11 +9260,12 @@ def unfit_name(names: Names) -> str:
     return next((reason for reason, rule in NEVER_READ.items() if any(map(rule.fullmatch, names))), "")
 
 
-def unfit_text(page: Page) -> str:
+def unfit_text(entry: Entry) -> str:
     """Why a page's text is never stored, or ''."""
-    if not page.content.strip():
+    if not entry.page.content.strip():
         return "It has no text."
-    return "It holds a private key." if PRIVATE_KEY.search(page.content) else ""
+    texts = (text for text in (entry.page.content, entry.dropped, entry.html) if any(map(text.count, KEY_MENTIONS)))
+    return "It holds a private key." if any(map(PRIVATE_KEY.search, texts)) else ""
 
 
 def file_url(path: str) -> str:
@@ -8960,9 +9281,17 @@ def path_of(url: str) -> str:
 
 
 class FolderUpdate(Update):
+    def __init__(self, draft: Draft, name: str, options: SourceOptions, config: Config, progress: Progress):
+        super().__init__(draft, name, options, config, progress)
+        self.guards: set[str] = set()  # the folders whose modes the index has taken on
+
+    def likely_cause(self) -> str:
+        if KEPT not in self.outcomes.values():
+            return "The folder is empty or closed to this user. Its share may not be mounted."
+        return "Many files are missing or changed. A share below the folder may not be mounted."
+
     def read(self) -> None:
         root = path_of(self.name)
-        self.guards: set[str] = set()  # the folders whose modes the index has taken on
         waiting = [(root, (self.options.address or self.name).rstrip("/"))]
         while waiting:
             path, url = waiting.pop()
@@ -8973,6 +9302,8 @@ class FolderUpdate(Update):
             is_lost = url.startswith(self.name + "/") and not os.path.lexists(path_of(url))  # stored by another source
             if (url in self.owned or is_lost) and not url.startswith(unseen):
                 self.outcomes[url] = GONE
+        if unseen and any(f"{url}/".startswith(unseen) for url in self.owned):
+            self.problems.append(UNREADABLE_NOW)
 
     def visit(self, path: str, url: str, below: str) -> Texts:
         """Read a file, or give the names in a folder, last first."""
@@ -8999,7 +9330,9 @@ class FolderUpdate(Update):
             self.skip(url, reason)
         elif not is_folder and NOT_PAGES.fullmatch(name) and suffix_of(url) not in self.config.readers:
             self.skip(url, NOT_A_PAGE)
-        return self.skip_by_glob(url, below, path, is_page=not is_folder)
+        elif reason := self.options.objection(below, path, is_page=not is_folder):
+            self.skip(url, reason)
+        return url in self.reasons
 
     def read_file(self, path: str, url: str, below: str, status: os.stat_result) -> None:
         try:
@@ -9008,6 +9341,8 @@ class FolderUpdate(Update):
             self.outcomes[url] = KEPT
         except WebSearchError as error:
             self.fail(url, error)
+            if url in self.stamps and self.stamps[url].file != stamp_of(status) and not error.is_withdrawn:
+                self.problems.append(UNREADABLE_NOW)
         if self.outcomes[url] == KEPT or url in self.digests:
             self.draft.restrict(status)
             self.restrict_by(os.path.dirname(path))
@@ -9031,7 +9366,7 @@ class FolderUpdate(Update):
         with reporting_bugs():
             entry = self.entry(response, below, Stamp(__version__, stamp_of(status)), Deadline())[0]
         page = entry.page
-        if reason := OBSTACLES.get(page.obstacle) or unfit_text(page):
+        if reason := OBSTACLES.get(page.obstacle) or unfit_text(entry):
             raise WebSearchError("unreadable", reason, is_withdrawn=True)
         return entry._replace(
             page=page._replace(date=page.date or time.strftime("%Y-%m-%d", time.gmtime(status.st_mtime)))
@@ -9042,12 +9377,15 @@ CRAWL_REQUESTS = 4  # at a time
 MAX_SITEMAPS = 1000
 MAX_SITEMAP = 50 * MB
 MAX_SILENCES = 20  # after this many pages in a row without an answer, a site is taken to be down
+MAX_DELAY = 300  # seconds that a robots.txt may ask for between requests
+SHAPES_SHOWN = 40  # of the links that were not requested
 MAX_WASTE = 5  # URLs of one shape that may give nothing new before the rest are left, unless one has been of use
 PAGING = word_set("page p paged start offset from pagefrom")
 OLD_REVISION = pattern(r"(?i)[?&;](?:rev|revision|oldid|pageversion)\d?=")
 SESSION_ID = pattern(r"(?i)(?:;|(?<=[?&]))(?:\w*sess(?:ion)?_?id|sid)=[\w.*!-]{16,}&?")
 FIGURE_IN_URL = pattern(r"(?<![^/?&=])[^/?&=\d]*\d[^/?&=]*")
-GLOB_START = pattern(r"^([^/?]*(?:/|\?[^=]*=)).*")  # up to the first folder's end, or the first parameter's value
+LATER_NAME = pattern(r"(?<=/)(?!\d+(?:/|$))[^/]+")
+PARAMETER_VALUE = pattern(r"(?<==)[^&]+")
 END_OF_PART = pattern(r"[/?&]")
 MARKDOWN_TARGET = pattern(r"(?m)(?:\]\(|^ {0,3}\[[^]\n]{1,200}\]:)\s*<?([^\s()<>]+)")
 ROBOTS_TOKEN = pattern(r"(?i)(?:\b([\w-]{1,40}): ?)?\b(noindex|nofollow|none)\b")
@@ -9070,6 +9408,14 @@ SIGN_OUT_WORDS = pattern(rf"(?i)\W*(?:{SIGN_OUT})\W*(?:\(.*)?")  # perhaps with 
 ID_IN_URL = pattern(r"[=/]\d+(?:$|[&/])")
 NOT_NAMED = "With a login, only the start page, the sitemap's pages and what --include names are requested."
 LED_AWAY = "It redirects to a page that --include does not name. If that is a login form, the login has expired."
+LOGIN_IN_THE_WAY = (
+    "Pages that were once read now meet a login, or a redirect that may lead to one. "
+    "Renew the login if it has expired, or else leave them out with --exclude."
+)
+ONLY_START = (
+    "Only the start page was read. Name the pages to read with --include; the links are listed below. "
+    "Use an account that can only read, since on many sites a plain link changes something."
+)
 
 
 def is_marked_as_action(link: Node, url: str) -> bool:
@@ -9146,10 +9492,141 @@ def robots_marks(document: Document, header: str) -> WordSet:
     return word_set("noindex nofollow") if "none" in marks else marks
 
 
-def suggested_globs(addresses: Iterable[str]) -> str:
-    """Patterns for the commonest kinds among addresses below a site's folder."""
-    kinds = Counter(GLOB_START.sub(r"\1*", address) for address in addresses)
-    return " ".join(f"--include '{glob}'" for glob, _ in kinds.most_common(6) if "'" not in glob)
+def unrequested_lines(addresses: Mapping[str, str], most: int) -> Iterator[str]:
+    """Links by their shape, commonest first. `addresses` has, for each URL, its part below the crawl's folder."""
+    urls = defaultdict(list)
+    for url, address in addresses.items():
+        path, mark, query = address.partition("?")
+        urls[FIGURES.sub("#", LATER_NAME.sub("…", path) + mark + PARAMETER_VALUE.sub("…", query))].append(url)
+    shapes = sorted(urls, key=lambda shape: -len(urls[shape]))
+    yield "  Links that were not requested, by shape (# is a number, … is any text):"
+    yield from (f"    {len(urls[shape]):,} like {one_line(shape)}, such as {urls[shape][0]}" for shape in shapes[:most])
+    if shapes[most:]:
+        yield f"    and {len(shapes) - most:,} rarer shapes, which --verbose lists."
+
+
+class Scope:
+    """What a crawl may request. Each link and each redirect passes `objection` first."""
+
+    def __init__(self, start: str, options: SourceOptions, network: Network):
+        self.start = start
+        self.options = options
+        self.network = network
+        self.is_fixed = False  # until the start page has answered, it may redirect anywhere
+        self.folder = urljoin(start, ".")  # the URL that all pages start with
+        self.listed: set[str] = set()  # the page_identity of each page in the sitemaps
+
+    def is_inside(self, url: str) -> bool:
+        path = unquote(url.partition("?")[0]) + "/"
+        return path.lower().startswith(unquote(self.folder).lower())  # many servers ignore case
+
+    def is_listed(self, url: str) -> bool:
+        return page_identity(url) in self.listed
+
+    def below(self, url: str) -> str:
+        """What globs are matched against. A path in a parameter must not pass for a part of the URL's own."""
+        path, mark, query = url.partition("?")
+        folder = unquote(self.folder if self.is_inside(url) else site_of(url) + "/")
+        return unquote(path)[len(folder) :] + mark + unquote(query).replace("/", "%2F").replace("\\", "%5C")
+
+    def unwanted(self, url: str, is_page: bool = True) -> str:
+        """Why the source's patterns leave a URL out, or ''."""
+        below = self.below(url)
+        return self.options.objection(below, self.folder + below, is_page)
+
+    def objection(self, url: str) -> str:
+        """Why a link or a redirect is not followed, or ''."""
+        url = crawl_address(url)
+        if url == self.start:
+            return ""
+        if self.is_fixed and not self.is_inside(url):
+            return f"It is outside {self.folder}."
+        if self.is_fixed and self.unwanted(url, is_page=False):
+            return EXCLUDED
+        judged = "?" + urlsplit(url).query if self.is_listed(url) else url  # a sitemap vouches for the words in a path
+        if is_action(judged) or OLD_REVISION.search(url) or "***" in url:  # stars stand for a login's key
+            return "It is an action, an old version or a sign-out, not a page."
+        if not self.is_fixed or not self.network.has_login(url) or self.is_listed(url):
+            return ""
+        return "" if self.options.include and not self.unwanted(url) else NOT_NAMED
+
+
+class Frontier:
+    """The URLs that wait for a request. Those of different shapes take turns, so that a calendar starves no page."""
+
+    def __init__(self, limit: int):
+        self.limit = limit
+        self.waiting: OrderedDict[str, deque[str]] = OrderedDict()  # by shape; the first shape has the next turn
+        self.requests = 0
+        self.silences = 0  # requests in a row that got no answer
+
+    def add(self, url: str) -> None:
+        self.waiting.setdefault(shape_of(url), deque()).append(url)
+
+    def has_next(self, running: int) -> bool:
+        return bool(self.waiting) and self.requests + running < self.limit and self.silences < MAX_SILENCES
+
+    def next(self) -> str:
+        shape, urls = self.waiting.popitem(last=False)
+        url = urls.popleft()
+        if urls:
+            self.waiting[shape] = urls
+        return url
+
+    def count(self, visit: Visit | WebSearchError) -> None:
+        is_silent = isinstance(visit, WebSearchError) and visit.kind in ("timeout", "network", "rate_limit")
+        self.silences = self.silences + 1 if is_silent else 0
+        self.requests += 1
+
+    def why_stopped(self) -> str:
+        if self.silences >= MAX_SILENCES:
+            return "The site stopped answering. Run again later."
+        return f"The limit of {self.limit:,} pages was reached. Raise --max-pages, or use --exclude."
+
+
+class Copy(NamedTuple):
+    title: str = ""
+    text: str = ""
+    links: str = ""
+
+
+class Views:
+    """Tells pages from views of them, such as an older version or another order, and learns which URLs give views."""
+
+    def __init__(self, original_at: Callable[[str, str], Copy | None]):
+        self.original_at = original_at  # the kept page at an address, unless it is the one that is being judged
+        self.first_urls: dict[str, str] = {}  # the first URL to give each text, by its digest
+        self.canonicals: dict[str, str] = {}  # for each page that was stored, the URL that it names as its true one
+        self.waste = Counter[str]()  # for each shape of URL, how many gave nothing new
+        self.useful: set[str] = set()  # the shapes that have given a page, or led to one
+
+    def is_spent(self, url: str) -> bool:
+        shape = shape_of(url)
+        return self.waste[shape] >= MAX_WASTE and shape not in self.useful
+
+    def is_view(self, url: str, title: str, text: str) -> bool:
+        """Whether a page repeats the title and most of the text of its canonical page, or of a shorter address."""
+        originals = (self.original_at(address, url) for address in [self.canonicals[url], *shorter_addresses(url)])
+        return any(copy and copy.title == title and repeats_text(url, text, copy.text) for copy in originals)
+
+    def worth_following(self, url: str, links: Sequence[str], new: list[str]) -> Sequence[str]:
+        """A page that is not stored is of use if it leads to new ones. Else only links of its shape are followed."""
+        shape = shape_of(url)
+        path = url.partition("?")[0]
+        others = (link for link in new if shape_of(link) != shape and not self.is_spent(link))
+        if any(link.partition("?")[0] != path or len(link.split("&")) == len(url.split("&")) for link in others):
+            self.useful.add(shape)
+            return links
+        self.waste[shape] += 1
+        return [link for link in new if shape_of(link) == shape]
+
+
+def staleness(error: WebSearchError, has_login: bool) -> str:
+    """What the operator must hear of a failure on a page that was once read. An outage may pass, but these last."""
+    is_led_away = error.kind in ("auth", "refused", "excluded") and not error.is_withdrawn
+    if is_led_away or error.status == 401 or (error.status == 403 and has_login):
+        return LOGIN_IN_THE_WAY
+    return UNREADABLE_NOW if error.kind in ("unreadable", "too_large") and not error.is_withdrawn else ""
 
 
 class CrawlDownloader(Downloader):
@@ -9159,123 +9636,101 @@ class CrawlDownloader(Downloader):
         self.objection = objection
 
     def check(self, url: str, detoured: bool, deadline: Deadline) -> None:
+        reason = self.objection(url)
+        if reason == NOT_NAMED:
+            raise WebSearchError("auth", LED_AWAY)
+        if reason == EXCLUDED:
+            raise WebSearchError("excluded", "It redirects to what --exclude names.", is_withdrawn=not detoured)
         super().check(url, detoured, deadline)
-        if delay := self.robots(url, deadline).delay:
+        if (delay := self.robots(url, deadline).delay) > MAX_DELAY:
+            problem = f"robots.txt asks for {delay:g} s between requests, which is over the limit of {MAX_DELAY}."
+            raise WebSearchError("http", f"{problem} Give the user agent {NAME} a shorter Crawl-delay there.")
+        if delay:
             self.pacer.calls = 1
             self.pacer.window = delay
         self.pacer.wait_turn(deadline)
 
 
 class Crawl(Update):
-    """Follows links and sitemaps under the start URL's own site and folder. URLs of different shapes take turns."""
+    """Follows links and sitemaps within a Scope, in the order of a Frontier, and stores what is not among the Views."""
+
+    def __init__(self, draft: Draft, name: str, options: SourceOptions, config: Config, progress: Progress):
+        super().__init__(draft, name, options, config, progress)
+        self.network = Network(config, name)
+        self.scope = Scope(name, options, self.network)
+        self.frontier = Frontier(options.max_pages or config.max_pages)
+        self.views = Views(self.original_at)
+        self.pacer = Pacer()
+        self.downloader = CrawlDownloader(self.network, self.pacer, self.scope.objection)
+        self.resumed = self.pending()
+        self.blanket_marks: WordSet = frozenset()  # those that even the start page has, and that so say nothing
+        self.has_all_sitemaps = True
+        self.passed_over: Lookup = {}  # links that were not followed, though another may yet lead there
 
     def read(self) -> None:
-        self.network = Network(self.config, self.name)
-        self.pacer = Pacer()
-        self.downloader = CrawlDownloader(self.network, self.pacer, self.objection)
-        self.folder = ""  # the URL that all pages start with, once the start page is known
-        self.blanket_marks: WordSet = frozenset()  # those that even the start page has, and that so say nothing
-        self.listed: set[str] = set()  # the page_identity of each page in the sitemaps
-        self.has_all_sitemaps = True
-        self.texts: Lookup = {}  # the first URL to give each text, by its digest
-        self.canonicals: Lookup = {}  # for each page that was stored, the URL that it names as its true one
-        self.waste: dict[str, float] = defaultdict(float)  # for each shape of URL, how many gave nothing new
-        self.passed_over: Lookup = {}  # links that were not followed, though another may yet lead there
-        self.resumed = self.pending()
-        self.requests = 0
-        self.waiting: OrderedDict[str, deque[str]] = OrderedDict()  # by shape; the first shape has the next turn
-        self.silences = 0
         self.enqueue(self.name)
         self.run()
         self.follow(self.stamps)  # the older pages that no link led to come last, so that they crowd out no new one
         self.run()
-        for url in list(self.canonicals):  # a view may have come before its page
+        for url in list(self.views.canonicals):  # a view may have come before its page
             self.skip_as_view(url, *self.stored(url)[:2])
         self.conclude()
 
-    def stored(self, url: str) -> tuple[str, str, str]:
-        """The title, the text and the links of the newest copy of a page."""
+    def likely_cause(self) -> str:
+        if self.network.has_login(self.name):
+            return "The login may have expired."
+        return "The site may be down, or may want a login that is not set in WEB_SEARCH_HEADERS."
+
+    def stored(self, url: str) -> Copy:
+        """The newest copy of a page."""
         sql = "SELECT title, content, links FROM pages JOIN copies USING (id) WHERE url = ? ORDER BY pending DESC"
-        return self.db.execute(sql, [url]).fetchone() or ("", "", "")
+        return Copy(*self.db.execute(sql, [url]).fetchone() or ())
+
+    def original_at(self, address: str, judged: str) -> Copy | None:
+        url = self.aliases.get(address, address)
+        return self.stored(url) if url != judged and self.outcomes.get(url) == KEPT else None
+
+    def unrequested(self) -> dict[str, str]:
+        return {url: self.scope.below(url) for url, reason in self.reasons.items() if reason == NOT_NAMED}
 
     def conclude(self) -> None:
         """Say what was left undone."""
-        if left := [url for url, outcome in self.outcomes.items() if outcome == WAITING_URL]:
-            limit = f"The limit of {self.config.max_pages:,} pages was reached. Raise --max-pages, or use --exclude."
-            self.problems.append(
-                "The site stopped answering. Run again later." if self.silences >= MAX_SILENCES else limit
-            )
-            for url in left:
-                self.skip(url, "The crawl ended before its turn.", NOT_READ)
-        unnamed = [self.below(url) for url, reason in self.reasons.items() if reason == NOT_NAMED]
-        if unnamed and self.requests == 1:
-            self.problems.append(
-                f"Only the start page was read. {NOT_NAMED} Its links suggest: {suggested_globs(unnamed)}. Use an "
-                "account that can only read; --include '*' is your word that it can change nothing."
-            )
-        site = urljoin(self.folder, "/")
+        for url in [url for url, outcome in self.outcomes.items() if outcome == WAITING_URL]:
+            self.problems.append(self.frontier.why_stopped())
+            self.skip(url, "The crawl ended before its turn.", NOT_READ)
+        if self.unrequested() and self.frontier.requests == 1 and self.outcomes[self.name] != FAILED:
+            self.problems.append(ONLY_START)
+        site = urljoin(self.scope.folder, "/")
         self.reasons |= {
             url: why for url, why in self.passed_over.items() if url not in self.outcomes and url.startswith(site)
         }
 
+    def skipped(self) -> Texts:
+        unrequested = self.unrequested()
+        most = len(unrequested) if self.config.verbose else SHAPES_SHOWN
+        return [*super().skipped(), *(unrequested_lines(unrequested, most) if unrequested else ())]
+
     def enqueue(self, url: str) -> None:
         self.outcomes[url] = WAITING_URL
-        self.waiting.setdefault(shape_of(url), deque()).append(url)
+        self.frontier.add(url)
 
-    def next_url(self) -> str:
-        """The URL whose turn it is, or '' if that one needs no request."""
-        shape, urls = self.waiting.popitem(last=False)
-        url = urls.popleft()
-        if urls:
-            self.waiting[shape] = urls
-        if self.is_spent(url) and page_identity(url) not in self.listed and url not in self.stamps:
+    def needs_request(self, url: str) -> bool:
+        if self.views.is_spent(url) and not self.scope.is_listed(url) and url not in self.stamps:
             self.skip(url, "Other addresses of its shape only repeated pages.")
-        return url if self.outcomes[url] == WAITING_URL else ""
-
-    def is_spent(self, url: str) -> bool:
-        return self.waste[shape_of(url)] >= MAX_WASTE
-
-    def has_room(self, running: int) -> bool:
-        return self.requests + running < self.config.max_pages and self.silences < MAX_SILENCES
+        return self.outcomes[url] == WAITING_URL
 
     def run(self) -> None:
+        frontier = self.frontier
         with Jobs[Visit](Deadline()) as jobs:
-            while (may_start := self.waiting and self.has_room(len(jobs.running))) or jobs.running:
+            while (may_start := frontier.has_next(len(jobs.running))) or jobs.running:
                 if may_start and len(jobs.running) < (1 if self.pacer.calls else CRAWL_REQUESTS):
-                    if url := self.next_url():
+                    if self.needs_request(url := frontier.next()):
                         jobs.start(url, partial(self.visit, url))
                     continue
-                if not self.requests % 50 or not jobs.wait(POLL_SECONDS):
+                if not frontier.requests % 50 or not jobs.wait(POLL_SECONDS):
                     self.draft.save()
                 self.take(*jobs.next())
                 self.tick()
-
-    def is_inside(self, url: str) -> bool:
-        path = unquote(url.partition("?")[0]) + "/"
-        return path.lower().startswith(unquote(self.folder).lower())  # many servers ignore case
-
-    def below(self, url: str) -> str:
-        """What globs are matched against. A path in a parameter must not pass for a part of the URL's own."""
-        path, mark, query = url.partition("?")
-        folder = unquote(self.folder or path.rpartition("/")[0])
-        return unquote(path)[len(folder) :] + mark + unquote(query).replace("/", "%2F").replace("\\", "%5C")
-
-    def objection(self, url: str) -> str:
-        """Why a link or a redirect is not followed, or ''."""
-        url = crawl_address(url)
-        if url == self.name:
-            return ""
-        if not self.is_inside(url):
-            return f"It is outside {self.folder}."
-        is_listed = page_identity(url) in self.listed
-        judged = "?" + urlsplit(url).query if is_listed else url  # a sitemap vouches for the words in a path
-        if is_action(judged) or OLD_REVISION.search(url) or "***" in url:  # stars stand for a login's key
-            return "It is an action, an old version or a sign-out, not a page."
-        is_start = not self.folder  # the start page may redirect
-        if is_start or not self.network.has_login(url) or is_listed:
-            return ""
-        below = self.below(url)
-        return "" if matches_any(below, self.folder + below, self.options.include) else NOT_NAMED
 
     def download(self, downloader: Downloader, url: str, headers: Headers, job: Deadline) -> Response:
         pacer = self.pacer
@@ -9292,7 +9747,7 @@ class Crawl(Update):
         return with_retries(attempt, deadline, when=lambda error: error.status == 429 or error.retry_after > 0)
 
     def visit(self, url: str, job: Deadline) -> Visit:
-        is_start = not self.folder
+        is_start = not self.scope.is_fixed
         if url in self.resumed and not is_start:  # the interrupted run has stored it
             return Visit(None)
         stamp = self.stamps.get(url, Stamp())
@@ -9306,11 +9761,13 @@ class Crawl(Update):
             return Visit(None, is_sitemap=True)
         if response.has_login:
             self.draft.mode &= 0o700
+        return self.read_page(response._replace(url=crawl_address(response.url)), job)
+
+    def read_page(self, response: Response, job: Deadline) -> Visit:
         headers = response.headers
         mask = self.config.mask
         conditions = present({"If-None-Match": headers.get("etag"), "If-Modified-Since": headers.get("last-modified")})
-        response = response._replace(url=crawl_address(response.url))
-        entry, document = self.entry(response, self.below(response.url), Stamp(__version__, "", conditions), job)
+        entry, document = self.entry(response, self.scope.below(response.url), Stamp(__version__, "", conditions), job)
         page = entry.page
         named = (node.get("href") for node in document.found["link"] if node.get("rel").lower() == "canonical")
         canonical = next((crawl_address(join_url(document.base(page.url), href)) for href in named), "")
@@ -9322,130 +9779,143 @@ class Crawl(Update):
         return Visit(entry._replace(links=links), response.detoured, canonical, marks, actions)
 
     def take(self, url: str, visit: Visit | WebSearchError) -> None:
-        is_silent = isinstance(visit, WebSearchError) and visit.kind in ("timeout", "network", "rate_limit")
-        self.silences = self.silences + 1 if is_silent else 0
-        self.requests += 1
+        self.frontier.count(visit)
         links: Names = ()
         if isinstance(visit, WebSearchError):
-            self.fail(url, WebSearchError("refused", LED_AWAY) if NOT_NAMED in visit.message else visit)
+            self.take_failure(url, visit)
         elif visit.is_sitemap:
             self.outcomes[url] = LEFT_OUT
         elif visit.entry is None:
-            self.outcomes[url] = KEPT
-            self.texts.setdefault(self.resumed.get(url) or self.digests.get(url, ""), url)
-            links = self.stored(url)[2].split()
+            links = self.take_unchanged(url)
         else:
             links = self.take_page(url, visit, visit.entry)
-        if not self.folder:
+        if not self.scope.is_fixed:
             self.begin(visit if isinstance(visit, Visit) else Visit(None))
         self.follow(links)
+
+    def take_failure(self, url: str, error: WebSearchError) -> None:
+        was_read = url in self.digests
+        if was_read and url != self.name and (reason := self.scope.unwanted(url)):
+            self.skip(url, reason)
+        elif error.kind == "excluded" and not was_read:
+            self.skip(url, error.message)
+        else:
+            self.fail(url, error)
+            if was_read and (problem := staleness(error, self.network.has_login(url))):
+                self.problems.append(problem)
+
+    def take_unchanged(self, url: str) -> Sequence[str]:
+        """Gives the links to follow."""
+        if reason := self.scope.unwanted(url):
+            self.skip(url, reason)
+        else:
+            self.outcomes[url] = KEPT
+            self.views.first_urls.setdefault(self.resumed.get(url) or self.digests.get(url, ""), url)
+        return self.stored(url).links.split()
 
     def take_page(self, url: str, visit: Visit, entry: Entry) -> Names:
         """Store a page, or say why not. Gives the links to follow."""
         page = entry.page
+        is_start = not self.scope.is_fixed
         has_moved = page_identity(url) != page_identity(page.url)
-        is_elsewhere = not self.folder and self.owned and not page.url.startswith(urljoin(min(self.owned), "/"))
+        is_elsewhere = is_start and self.owned and not page.url.startswith(urljoin(min(self.owned), "/"))
         if visit.detoured and has_moved and (url in self.digests or is_elsewhere):
             self.skip(url, "It redirects elsewhere for now, perhaps to a login, so its older copy was kept.", FAILED)
+            self.problems.append(LOGIN_IN_THE_WAY)
             return ()
-        if not self.folder:
+        if is_start:
             self.blanket_marks = visit.marks
         marks = visit.marks - self.blanket_marks
-        is_named = url == self.name and self.network.has_login(page.url)  # there, --include names further pages
         self.passed_over |= dict.fromkeys(visit.actions, "Its link is marked nofollow, or as an action.")
         if "nofollow" in marks or page.obstacle == "login":
             entry = entry._replace(links=())  # they are stored with the page, and followed again while it is unchanged
         if page.obstacle:
-            # Most sites link to their own login form. That is a failure only where we should have got past it.
-            is_expected = url == self.name or url in self.digests or self.network.has_login(url)
-            self.skip(url, OBSTACLES[page.obstacle], FAILED if is_expected or page.obstacle != "login" else NOT_READ)
+            self.take_obstacle(url, page.obstacle)
         elif "noindex" in marks:
             self.skip(url, "It is marked noindex.", GONE)
             return self.links_of_view(url, entry.links)
-        elif reason := unfit_text(page) or ("" if entry.html else unfit_name(entry.path.split("/"))):
+        elif reason := unfit_text(entry) or ("" if entry.html else unfit_name(entry.path.split("/"))):
             self.skip(url, reason, GONE if entry.html or page.content else FAILED)
-        elif is_named or not self.skip_by_glob(url, entry.path, self.folder + entry.path):
+        elif reason := self.left_out(url, page.url):
+            self.skip(url, reason)
+        else:
             return self.keep(url, entry, visit.canonical)
         return entry.links
+
+    def left_out(self, url: str, landed: str) -> str:
+        """Why the patterns leave out the page that a URL gave. With a login, --include adds to the start page."""
+        if url == self.name and self.network.has_login(landed):
+            return "" if landed == url else self.scope.unwanted(landed, is_page=False)
+        return self.scope.unwanted(landed)
+
+    def take_obstacle(self, url: str, obstacle: str) -> None:
+        """Most sites link to their own login form. That is a failure only where we should have got past it."""
+        is_expected = url == self.name or url in self.digests or self.network.has_login(url)
+        self.skip(url, OBSTACLES[obstacle], FAILED if is_expected or obstacle != "login" else NOT_READ)
+        if obstacle == "login" and url in self.digests:
+            self.problems.append(LOGIN_IN_THE_WAY)
 
     def keep(self, url: str, entry: Entry, canonical: str) -> Names:
         """Store each text once, and lead the other URLs that gave it there. Gives the links to follow."""
         page = entry.page
-        first = self.texts.setdefault(entry.digest(), page.url)
+        first = self.views.first_urls.setdefault(entry.digest(), page.url)
         for alias in {url, page.url} - {first}:
             self.aliases[alias] = first
             self.outcomes[alias] = GONE
         if first != page.url and shape_of(first) == shape_of(page.url):
             return ()  # the same page again, as under a session id, which would give each link anew
         if first == page.url and self.outcomes.get(first) != KEPT:
-            self.canonicals[first] = canonical
+            self.views.canonicals[first] = canonical
             if not self.skip_as_view(first, page.title, page.content):
                 self.store(entry)
-                self.waste[shape_of(url)] = -math.inf
+                self.views.useful.add(shape_of(url))
                 return entry.links
         return self.links_of_view(url, entry.links)
 
     def skip_as_view(self, url: str, title: str, text: str) -> bool:
-        """Leave a page out if it repeats the title and most of the text of its canonical page, or a shorter address."""
-        for address in [self.canonicals[url], *shorter_addresses(url)]:
-            original = self.aliases.get(address, address)
-            if original == url or self.outcomes.get(original) != KEPT:
-                continue
-            true_title, true_text, _ = self.stored(original)
-            if title == true_title and repeats_text(url, text, true_text):
-                self.draft.remove("url = ? AND pending", url)
-                self.outcomes[url] = LEFT_OUT
-                self.reasons[url] = "It is a view of another page, such as an older version or another order."
-                del self.canonicals[url]
-                return True
-        return False
+        if is_view := self.views.is_view(url, title, text):
+            self.draft.remove("url = ? AND pending", url)
+            self.outcomes[url] = LEFT_OUT
+            self.reasons[url] = "It is a view of another page, such as an older version or another order."
+            del self.views.canonicals[url]
+        return is_view
 
     def links_of_view(self, url: str, links: Names) -> Names:
-        """A page that is not stored is of use if it leads to new ones. Else only links of its shape are followed."""
-        shape = shape_of(url)
-        path = url.partition("?")[0]
-        new = [link for link in links if link not in self.outcomes and not self.objection(link)]
-        others = (link for link in new if shape_of(link) != shape and not self.is_spent(link))
-        if any(link.partition("?")[0] != path or len(link.split("&")) == len(url.split("&")) for link in others):
-            self.waste[shape] = -math.inf
-            return links
-        self.waste[shape] += 1
-        return [link for link in new if shape_of(link) == shape]
+        new = [link for link in links if link not in self.outcomes and not self.scope.objection(link)]
+        return self.views.worth_following(url, links, new)
 
     def begin(self, start: Visit) -> None:
         """The start page has answered, or failed. Fix the folder, and add the sitemaps' pages."""
+        scope = self.scope
         known = common_folder(list(self.owned))
-        if start.is_sitemap:
-            self.folder = urljoin(self.name, ".")
-        elif start.entry and (self.outcomes[self.name] != FAILED or start.entry.page.obstacle == "javascript"):
-            self.folder = start_folder(self.name, start.entry.page.url, start.entry.links)
-        else:
-            self.folder = known if known.count("/") > 2 else self.name.partition("?")[0]
-        if not self.silences:
-            urls = list(filter(self.is_inside, map(crawl_address, self.sitemap_links(start.is_sitemap))))
-            self.listed = set(map(page_identity, urls))
+        if start.entry and (self.outcomes[self.name] != FAILED or start.entry.page.obstacle == "javascript"):
+            scope.folder = start_folder(self.name, start.entry.page.url, start.entry.links)
+        elif not start.is_sitemap:
+            scope.folder = known if known.count("/") > 2 else self.name.partition("?")[0]
+        scope.is_fixed = True
+        if not self.frontier.silences:
+            urls = list(filter(scope.is_inside, map(crawl_address, self.sitemap_links(start.is_sitemap))))
+            scope.listed = set(map(page_identity, urls))
             self.follow(urls)
 
     def follow(self, links: Iterable[str]) -> None:
         for url in links:
             if url in self.outcomes:
                 continue
-            below = self.below(url)
-            if not self.is_inside(url):
-                self.passed_over[url] = f"It is outside {self.folder}."
+            if url in self.owned and (reason := self.scope.unwanted(url, is_page=not self.scope.is_inside(url))):
+                self.skip(url, reason)
+            elif not self.scope.is_inside(url):
+                self.passed_over[url] = f"It is outside {self.scope.folder}."
             elif NOT_PAGES.fullmatch(urlsplit(url).path):
                 self.passed_over[url] = NOT_A_PAGE
-            elif self.skip_by_glob(url, below, self.folder + below, is_page=False):
-                continue
-            elif reason := self.objection(url):
-                # A copy goes when the sitemap or --include has ceased to name it. Releases before 3.0 needed neither.
-                is_dropped = url in self.stamps and self.has_all_sitemaps and (self.listed or self.options.include)
-                self.skip(url, reason, NOT_READ if reason == NOT_NAMED and not is_dropped else LEFT_OUT)
+            elif reason := self.scope.objection(url):
+                may_be_listed = reason == NOT_NAMED and not self.has_all_sitemaps
+                self.skip(url, reason, NOT_READ if may_be_listed else LEFT_OUT)
             else:
                 self.enqueue(url)
 
     def sitemap_links(self, is_source: bool) -> Iterator[str]:
-        folder = self.folder
+        folder = self.scope.folder
         site = urljoin(folder, "/")
         downloader = CrawlDownloader(self.network, self.pacer, lambda url: "It is an action." if is_action(url) else "")
         downloader.limit = MAX_SITEMAP
@@ -9506,8 +9976,8 @@ def read_options(given: Json) -> Json:
     """A source's options as they were typed. Those not given stay as they are remembered."""
     options = {}
     for name, value in given.items():
-        if name not in SourceOptions._fields:
-            raise WebSearchError("invalid", f"A source has no option {name}, only {', '.join(SourceOptions._fields)}.")
+        if name not in ("include", "exclude", "address"):
+            raise WebSearchError("invalid", f"A source has no option {name}, only include, exclude, address.")
         if name == "address" and value is not None:
             options[name] = value and clean_url(value, ANY_SCHEME).rstrip("/")
         elif value is not None:
@@ -9541,8 +10011,8 @@ class Index:
     def add(self, *sources: StrPath, accept_removals: bool = False, **given: Any) -> str:
         """Add or update folders and sites, or with none named, update them all. Gives a report.
 
-        The options are `include`, `exclude` and `address`. Each is remembered until it is given again. If a source
-        fails, the others are stored all the same, and the report is raised.
+        The options are `include`, `exclude` and `address`. Each is remembered until it is given again, and so is the
+        Config's `max_pages`. If a source fails, the others are stored all the same, and the report is raised.
         """
         config = self.config
         options = read_options(given)
@@ -9555,6 +10025,7 @@ class Index:
             )
         settings = [getattr(config, name) for name in SETTINGS if name not in ("verbose", "providers")]
         with updating(self.path, [names, options, accept_removals, settings]) as draft:
+            draft.check_owner()
             known = {name: json.loads(text) for name, text in draft.db.execute("SELECT name, options FROM sources")}
             for name in known.keys() - set(names):
                 if options.get("address") and known[name].get("address") == options["address"]:
@@ -9562,8 +10033,10 @@ class Index:
             reports = []
             for name in names or [name for name in known if name != OWN_PAGES]:
                 chosen = SourceOptions(**known.get(name, {}) | options)
-                self.progress(visible(f"Reading {name}{chosen.described()}"))
                 kind = FolderUpdate if name.startswith("file:") else Crawl
+                if kind is Crawl and "max_pages" in config.chosen:
+                    chosen = chosen._replace(max_pages=config.max_pages)
+                self.progress(visible(f"Reading {name}{chosen.described()}"))
                 update = kind(draft, name, chosen, config, self.progress)
                 update.read()
                 reports.append(update.finish(accept_removals))
@@ -9681,7 +10154,7 @@ def brief(hit: SearchResult) -> SearchResult:
 def weigh_page(page: Page | None) -> int | None:
     if not page or page.obstacle:
         return None
-    return 1000 + sys.getsizeof(page.content) + 200 * (len(page.anchors) + len(page.headings))
+    return 1000 + sys.getsizeof(page.content) + len(page.image) + 200 * (len(page.anchors) + len(page.headings))
 
 
 def weigh_results(results: Results) -> int | None:
@@ -9712,6 +10185,7 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.converter.pdfs.close()
+        self.network.idle.close()
 
     def fetch(
         self,
@@ -9798,12 +10272,13 @@ class Client:
         livecrawl: str = "fallback",
         provider: str = "",
         session: str = "",
+        budget: float = math.inf,
         deadline: Deadline | None = None,
         progress: Progress = lambda message: None,
     ) -> Results:
         """Search with the providers in use, or with `provider` alone. An empty list means that one found nothing.
 
-        With `num_results` None, the index leaves out a weak tail.
+        With `num_results` None, the index leaves out a weak tail. `budget` is the size that the hits will be cut to.
         """
         asked = make_query(
             query, RESULTS if num_results is None else num_results, include_domains, exclude_domains, also
@@ -9811,6 +10286,7 @@ class Client:
         asked = asked._replace(
             limit=min(asked.limit, MAX_RESULTS),
             is_limit_chosen=num_results is not None,
+            has_room=detail != "snippet" and budget >= 2 * SHORT_PAGE,
             recency=checked_choice("recency", recency, RECENCY_DAYS),
             language=clean_language(language),
             type=checked_choice("type", type, SEARCH_TYPES),
@@ -9857,13 +10333,13 @@ class Client:
             page = self.fetch(hit.url, fresh=query.livecrawl == "preferred", deadline=job)
             if page.obstacle or not page.content:
                 raise WebSearchError("unreadable", OBSTACLES.get(page.obstacle, "It has no text."))
-            is_long = fitting(page.content, 0, budget) < len(page.content)
-            best = (
-                within(job, partial(best_passages, page, [query.text, *query.also], budget)).passages if is_long else []
-            )
             if hit.read_on and hit.read_on.get("full_page"):  # what matched is outside the main content
                 return hit
-            return hit._replace(snippet="\n\n".join(map(Passage.labelled, best)) or shortened(page.content, budget))
+            start = body_start(page)
+            find = partial(best_passages, page, [query.text, *query.also], budget, start=start)
+            best = within(job, find).passages if fitting(page.content, start, budget) < len(page.content) else []
+            snippet = "\n\n".join(map(Passage.labelled, best))
+            return hit._replace(snippet=snippet or shortened(page.content[start:], budget))
 
         with Jobs[SearchResult](deadline) as jobs:
             for number, hit in enumerate(top):
@@ -9919,6 +10395,7 @@ def extract(html: str | bytes, url: str = "", format: str = "markdown", full_pag
 # A tool is one row of TOOLS: its parameters, and a function from arguments to text. In that text our own words come
 # first, and all that a site or a provider chose stands between page_ marks that it cannot close.
 
+MAX_DESCRIPTION = 1024  # of a tool; some model APIs refuse a longer one
 MAX_OUTLINE = 2500
 QUERY_REPLY = 5000  # characters at most, unless the caller asks for more
 FETCH_ARGUMENTS = word_set("url format full_page fresh timeout")
@@ -10171,10 +10648,9 @@ def run_search(provider: str, arguments: Json, context: Context) -> Outcome:
     client = context.client
     budget = min(max(500, arguments.pop("contextMaxCharacters", math.inf)), client.config.max_chars)
     options: Json = {"provider": provider, "session": context.session, "progress": context.progress}
-    results = client.search(
-        num_results=arguments.pop("numResults", None), deadline=context.deadline, **arguments, **options
-    )
-    if results and results.folder.count("/") > 2:  # else they are on several hosts
+    limit = arguments.pop("numResults", None)
+    results = client.search(num_results=limit, deadline=context.deadline, budget=budget, **arguments, **options)
+    if results.folder and limit is None:
         return run_fetch({"url": results.folder + "*", "max_length": min(budget, QUERY_REPLY)}, context)[0], results
     return render_results(results, budget), results
 
@@ -10206,25 +10682,35 @@ def run_deepseek_fetch(arguments: Json, context: Context) -> Outcome:
     return text if page.content else UNREAD, page
 
 
+def is_of_use(name: str, parameter: Parameter, providers: Collection[Provider]) -> bool:
+    """Whether the first provider uses `also`, or any can apply a choice other than the first, which is the default."""
+    if name == "also":
+        return name not in next(iter(providers)).LACKS
+    wishes = {f"{name}={choice}" for choice in parameter.choices[1:]}
+    return not wishes or not all(wishes <= provider.LACKS for provider in providers)
+
+
 class Tool(NamedTuple):
     description: str
     parameters: dict[str, Parameter]  # the first is required
     run: Callable[[Json, Context], Outcome]
     provider: str = ""  # listed only while this one is in use
 
-    def definition(self, name: str, providers: Iterable[Provider]) -> Json:
-        """Leaves out an argument if no provider can apply any choice but its first, which is the default."""
-        about = "".join(provider.about() for provider in providers if "include_domains" in self.parameters)
-        properties = {}
-        for key, parameter in self.parameters.items():
-            wishes = {f"{key}={choice}" for choice in parameter.choices[1:]}
-            if parameter.is_listed and not (wishes and all(wishes <= provider.LACKS for provider in providers)):
-                properties[key] = parameter.schema()
+    def definition(self, name: str, providers: Collection[Provider]) -> Json:
+        is_search = "include_domains" in self.parameters
+        description = self.description
+        for provider in providers if is_search else ():
+            description += provider.about(MAX_DESCRIPTION - len(description))
+        properties = {
+            key: parameter.schema()
+            for key, parameter in self.parameters.items()
+            if parameter.is_listed and (not is_search or is_of_use(key, parameter, providers))
+        }
         schema = {"type": "object", "properties": properties, "required": list(properties)[:1]}
         annotations = {"readOnlyHint": True, "openWorldHint": True}
         return {
             "name": name,
-            "description": self.description + about,
+            "description": description,
             "inputSchema": schema,
             "annotations": annotations,
         }
@@ -10777,6 +11263,16 @@ def read_chunked(stream: Any, until: float) -> bytes:
     raise HttpRefusal(400, "The chunked body is malformed.")
 
 
+def health(client: Client) -> tuple[int, Json]:
+    """Anyone may ask, so the reply names no file."""
+    try:
+        for file in client.files:
+            within(Deadline(SEARCH_SECONDS), file.check)
+    except WebSearchError:
+        return 503, {"status": "An index cannot be searched. The command doctor tells why."}
+    return 200, {"status": "ok"}
+
+
 class HttpCall:
     """Answers one HTTP request, given http.server's handler for it."""
 
@@ -10803,7 +11299,7 @@ class HttpCall:
             raise HttpRefusal(503, "The server is shutting down. Try again shortly.")
         if self.handler.path.partition("?")[0] == "/healthz" and self.handler.command in ("GET", "HEAD"):
             self.extra["Connection"] = "close"
-            self.send(200, {"status": "ok"})  # a load balancer has no token, and may name us by any address
+            self.send(*health(self.server.client))  # a load balancer has no token, and may name us by any address
             return
         check_caller(self.headers, config)
         if "origin" in self.headers:
@@ -11003,6 +11499,20 @@ def contacts(client: Client) -> Iterator[str]:
     yield "pages: " + (", ".join(client.config.only_hosts) or "any public host that a caller names")
 
 
+def describe_source(source: SourceSummary) -> str:
+    name = path_of(source.name) if source.name.startswith("file:") else source.name
+    age = (date.today() - date.fromisoformat(source.updated)).days
+    updated = f"{source.updated} ({age} {'day' if age == 1 else 'days'} ago)"
+    facts = f"{source.pages:,} pages, {source.size:,} characters, updated {updated}"
+    return one_line(f"{name}: {facts}{source.options.described()}", MAX_URL)
+
+
+def sources_of(config: Config) -> Iterator[str]:
+    for path in config.index:
+        with suppress(WebSearchError):  # the checks tell why
+            yield from map(describe_source, Index(path, config).sources())
+
+
 def client_block(config: Config) -> str:
     """A client configuration that repeats the settings in force, with *** where a secret must be filled in."""
     flags = ["--stdio"]
@@ -11036,10 +11546,13 @@ def doctor(client: Client, url: str | None, say: Progress) -> bool:
     healthy = True
     settings = [f"{name} = {value}" for name, value in (config.changed() | inherited_variables()).items()]
     shown = {"Versions": versions(), "Settings": settings or ["all at their defaults"], "Hosts": contacts(client)}
+    if config.index:
+        shown["Sources"] = sources_of(config)
     for title, lines in shown.items():
         say("\n  ".join([title, *lines]))
     checks: dict[str, Callable[[], object]]
     checks = {name: partial(try_provider, provider) for name, provider in client.providers.items()}
+    checks |= {file.path: partial(file.check, Deadline()) for file in client.files}
     if config.ca_bundle or config.client_cert:
         checks["certificate files"] = partial(make_tls_context, config, False, True)
     if find_spec("pypdfium2"):
@@ -11166,12 +11679,6 @@ def as_json(made: Results | Page, options: Json) -> object:
         if options["query"]
         else {}
     )
-
-
-def describe_source(source: SourceSummary) -> str:
-    name = path_of(source.name) if source.name.startswith("file:") else source.name
-    facts = f"{source.pages:,} pages, {source.size:,} characters, updated {source.updated}"
-    return one_line(f"{name}: {facts}{source.options.described()}", MAX_URL)
 
 
 def run_index(config: Config, options: Json) -> str:
