@@ -420,9 +420,16 @@ def test_htmlparser_reads_and_html2text_writes(monkeypatch):
 
     handle = html2text.HTML2Text.handle
     monkeypatch.setattr(html2text.HTML2Text, "handle", lambda self, html: handle(self, html).upper())
-    assert w.extract("<p>A <b>bold</b> ferry").content == "A **BOLD** FERRY"
+    html = "<h1>Tide</h1><p>A <b>bold</b> <a href=http://h/>ferry</a> <img alt=map src=http://h/m>"
+    assert w.extract(html, full_page=True).content == "# TIDE\n\nA **BOLD** [FERRY](HTTP://H/) ![MAP](HTTP://H/M)"
     monkeypatch.setattr(w.HTMLParser, "feed", lambda self, html: None)
     assert w.extract("<p>A <b>bold</b> ferry", format="text").content == ""
+
+
+@pytest.mark.parametrize("text", ["a\\b", "&nbsp_place_holder;", "two  spaces"])
+def test_html2text_changes_nothing_inside_a_link(text):
+    html = f"<table><tr><th>a<th>b<tr><td>c<td><a href=http://h/><pre>{escape(text)}</pre></a></table>"
+    assert f"[`{text}`](http://h/)" in w.extract(html).content
 
 
 def test_the_ways_out_are_those_that_the_approval_note_names():

@@ -3811,9 +3811,10 @@ def main_content(survey: Survey) -> Kept:
 # 12. Blocks to text or Markdown
 # ======================================================================================================================
 # TextWriter lays blocks out, with margins for lists and quotes, and records where each heading and anchor lands.
-# MarkdownWriter writes each block of prose out as clean HTML, and has html2text turn that into Markdown. Listings and
-# tables it writes itself. The Markdown must parse back to the same text: a sign is escaped only where it could be read
-# as a mark, and emphasis that would be garbled is left out.
+# MarkdownWriter hands each heading, link, image and emphasis to html2text, which writes its marks. All else is ours:
+# lists, quotes, tables, code and escapes. The Markdown must parse back to the same text, and given a whole page,
+# html2text adds spaces and backslashes and ignores merged cells. So a sign is escaped only where it could be read as a
+# mark, and emphasis that would be garbled is left out.
 
 MAX_MARGIN = 40  # deeper lists and quotes are indented no further
 LISTS = ("ul", "ol")
@@ -3943,9 +3944,9 @@ def code_language(box: Box) -> str:
     return ""
 
 
-# html2text would change some characters, so these stand in for them until it is done.
 ESCAPE = "\2"  # a backslash that is left out again if the whole block shows that it is not needed
-SHIELDS = {"\\": "\3", "&": "\4", "<": "\5", " ": "\6"}
+# These stand in while html2text works. It adds backslashes, folds spaces, and takes &nbsp_place_holder; for its own.
+SHIELDS = {"\\": "\3", "&": "\4", " ": "\6"}
 SLOT = "\7"  # stands around the number of a Slot, which is filled in once the text around it has been escaped
 EMPHASIS = by_word({"\16": "b strong", "\17": "i em"})  # each stands at both ends of its text
 EMPHASIZED = pattern(r"(?s)([\016\017])(.*?)\1")
@@ -4000,30 +4001,29 @@ def escaped(text: str, is_label: bool = False) -> str:
 
 
 def safe_emphasis(found: RegexMatch) -> str:
-    """Keep emphasis only around whole words. Elsewhere html2text would add spaces, or the stars would not parse."""
+    """Keep emphasis only around whole words. Elsewhere the stars might not parse."""
     return found[0] if MAY_BE_EMPHASIZED.match(found.string, found.start()) else found[2]
-
-
-def emphasis_html(found: RegexMatch) -> str:
-    """The empty anchor keeps html2text from putting a space before the punctuation that follows."""
-    tag = "b" if found[1] == EMPHASIS["b"] else "i"
-    return f"<{tag}>{found[2]}</{tag}><a></a>"
 
 
 def code_span(code: str) -> str:
     padded = (f" {line} " if "`" in line else line for line in code.split("\n") if line)
-    return "<br>".join(shielded(backticks(line, 1) + line + backticks(line, 1)) for line in padded)
+    return "\n".join(backticks(line, 1) + line + backticks(line, 1) for line in padded)
+
+
+def in_one_line(text: str) -> str:
+    return " ".join(filter(None, text.split("\n")))
 
 
 class Slot(NamedTuple):
-    """What an element is written as: the HTML of a link, an image or a formula, or else the text of some code."""
+    """What an element is written as: the Markdown of a link, an image or a formula, or else the text of some code."""
 
     text: str
     is_code: bool = False
+    is_link: bool = False
 
 
 def filled_in(text: str, slots: Sequence[Slot]) -> str:
-    """Put each slot's HTML where its number stands. Spans of code that touch become one, as Markdown needs."""
+    """Put each slot's text where its number stands. Spans of code that touch become one, as Markdown needs."""
     first, *rest = text.split(SLOT)
     pieces = [first]
     code = ""
@@ -4032,7 +4032,7 @@ def filled_in(text: str, slots: Sequence[Slot]) -> str:
         if slot.is_code:
             code += slot.text
         else:
-            if not code and pieces[-1].endswith("!") and slot.text.startswith("<a"):  # that would make it an image
+            if slot.is_link and not code and pieces[-1].endswith("!"):  # that would make it an image
                 pieces[-1] = pieces[-1][:-1] + ESCAPE + "!"
             following = slot.text + following
         if following:
@@ -4076,37 +4076,39 @@ class MarkdownWriter(TextWriter):
             self.last_card = card
         is_sentence = node.tag == "p" and all(isinstance(item, str) and item.strip() for item in (items[0], items[-1]))
         self.needs_pictures = is_sentence or "equation" in node.source or "formula" in node.source
-        html = self.clean_html(items)
+        text = self.markdown(items)
         if node.tag in HEADINGS and block.text:
-            return CLOSING_HASHES.sub(r"\\", self.convert(f"<{node.tag}>{html.replace('<br>', ' ')}"))
-        text = self.convert(html)
+            return CLOSING_HASHES.sub(r"\\", settle_escapes(self.convert(node.tag, in_one_line(text))))
+        text = settle_escapes(text)
         return LINE_LIKE_A_BLOCK.sub(r"\g<0>\\", text) if "\n" in text or LINE_LIKE_A_BLOCK.match(text) else text
 
     def inline(self, items: Items) -> str:
-        """A table's cell. A spreadsheet has millions, and each is a bare string."""
-        if isinstance(items[0], str):
-            return settle_escapes(escaped(fold_space(items[0])))
-        return self.convert(self.clean_html(items))
+        return settle_escapes(self.markdown(items))
 
-    def convert(self, html: str) -> str:
-        """Our own backslashes are shielded, so any that come back are html2text's, which escapes too much."""
-        text = html and self.converter.handle(html).strip().replace("\\", "").replace("  \n", "\n")
+    def convert(self, tag: str, text: str, **attributes: str) -> str:
+        """Have html2text write one element. It is parsed already, so it goes straight to that parser's callbacks."""
+        self.deadline.check()
+        self.converter.handle_starttag(tag, [(name, shielded(value)) for name, value in attributes.items()])
+        self.converter.handle_data(shielded(text), True)  # true: as it stands, like an entity's character
+        self.converter.handle_endtag(tag)
+        markdown: str = self.converter.handle("").strip().replace("\\", "")
         for sign, shield in SHIELDS.items():
-            text = text.replace(shield, sign)
-        return settle_escapes(text)
+            markdown = markdown.replace(shield, sign)
+        return markdown
 
-    def clean_html(self, items: Items, is_label: bool = False) -> str:
-        """Inline content as HTML that has nothing but links, images, emphasis and line breaks."""
-        if len(items) == 1 and isinstance(items[0], str):  # as half of all are
-            return shielded(escaped(fold_space(items[0]), is_label)).replace("\n", "<br>")
+    def emphasis(self, found: RegexMatch) -> str:
+        return self.convert("b" if found[1] == EMPHASIS["b"] else "i", found[2])
+
+    def markdown(self, items: Items, is_label: bool = False) -> str:
+        """Inline content as Markdown, with its escapes not yet settled."""
+        if len(items) == 1 and isinstance(items[0], str):  # as half of all blocks are, and each cell of a spreadsheet
+            return escaped(fold_space(items[0]), is_label)
         slots: list[Slot] = []
         text = fold_space(raw_text(items, partial(self.spell, slots, is_label)))
         for mark in ("\16", "\17"):  # join what an editor has split
             text = text.replace(mark + mark, "").replace(f"{mark} {mark}", " ")
         text = escaped(EMPHASIZED.sub(safe_emphasis, text), is_label)
-        html = filled_in(EMPHASIZED.sub(emphasis_html, shielded(text)).replace("\n", "<br>"), slots)
-        # html2text adds a space before emphasis, unless it sees one there.
-        return html.replace("\6<b>", " <b>").replace("\6<i>", " <i>")
+        return filled_in(EMPHASIZED.sub(self.emphasis, text), slots)
 
     def spell(self, slots: list[Slot], is_label: bool, node: Node) -> str | None:
         """What stands for an element in the text, if not just its content. Links and emphasis do not nest."""
@@ -4123,16 +4125,16 @@ class MarkdownWriter(TextWriter):
 
     def slot(self, node: Node, is_label: bool) -> Slot | None:
         tag = node.tag
-        if (tag == "a" or tag in CODE_TAGS) and not is_label and (html := self.link(node)):
-            return Slot(html)
+        if (tag == "a" or tag in CODE_TAGS) and not is_label and (link := self.link(node)):
+            return Slot(link, is_link=True)
         if tag in CODE_TAGS:
             return Slot(code_text(node) if tag == "pre" else plain_text(node.children), is_code=True)
         if tag == "img":
             return Slot(self.image(node))
-        return Slot(shielded(plain_text(node.children))) if tag == VERBATIM else None
+        return Slot(in_one_line(plain_text(node.children))) if tag == VERBATIM else None
 
     def link(self, node: Node) -> str:
-        """The HTML for a link, or for code that is all one link. '' if it needs no address."""
+        """The Markdown for a link, or for code that is all one link. '' if it needs no address."""
         link = node if node.tag == "a" else node.find("a")
         words = node.text()
         if not link or link.text() != words or not (address := self.address(link.get("href"))):
@@ -4140,8 +4142,8 @@ class MarkdownWriter(TextWriter):
         if words.strip() and (address, words) in self.written:
             return ""
         self.written.add((address, words))
-        label = self.clean_html(node.children if node is link else [node], is_label=True).replace("<br>", " ")
-        return label and f'<a href="{shielded(address)}">{label}</a>'
+        label = in_one_line(self.markdown(node.children if node is link else [node], is_label=True))
+        return label and self.convert("a", label, href=address)
 
     def image(self, node: Node) -> str:
         """One without a description is left out, unless the text needs it. A data: URI would fill the reply."""
@@ -4150,9 +4152,9 @@ class MarkdownWriter(TextWriter):
             alt = "picture"
         if not alt or node.get("aria-hidden") == "true":
             return ""
-        alt = shielded(escaped(alt, is_label=True))
-        source = shielded(self.address(node.get("data-src") or node.get("src")))
-        return f'<img alt="{escape(alt)}" src="{source}">' if source else f"![{alt}]"
+        alt = escaped(alt, is_label=True)
+        source = self.address(node.get("data-src") or node.get("src"))
+        return self.convert("img", "", alt=alt, src=source) if source else f"![{alt}]"
 
     def address(self, reference: str) -> str:
         """An absolute URL that Markdown need not escape. Nothing for scripts, data, or a place on this same page."""
