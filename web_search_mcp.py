@@ -3000,7 +3000,8 @@ NEEDS_PARSING = {tag: pattern(rf"<(?i:{tag})\b") for tag in RAW_TAGS} | {
     **dict.fromkeys(SKIMMED_TAGS, pattern(r"<(?i:nav|footer|h1|main|article)\b")),
     "svg": pattern(r"<(?i:text|title|foreignobject|svg)\b"),
 }
-HIDE_END_TAGS = {"<!--": "-->", "<script": "</script"}
+COMMENT_OR_SCRIPT = pattern(r"(?s)<!--.*?(?:-->|\Z)|<script.*?(?:</script|\Z)")
+LONG_SCRIPT = 2000  # characters; left unparsed in a menu, it would count as the page's text
 CLEANED_FIRST = {"\r\n": "\n", "\r": "\n", **dict.fromkeys(OWN_MARKS, "")}
 LAST_MARKUP = "<!---->"  # makes the parser hand over all text; its close() is quadratic in older Pythons
 
@@ -3009,9 +3010,8 @@ def needs_parsing(tag: str, html: str, start: int, stop: int) -> bool:
     """Whether an element has something that we want, or its end tag may stand in a comment or a script."""
     if NEEDS_PARSING[tag].search(html, start, stop):
         return True
-    return any(
-        html.rfind(opening, start, stop) > html.rfind(end, start, stop) for opening, end in HIDE_END_TAGS.items()
-    )
+    unseen = COMMENT_OR_SCRIPT.finditer(html, start, stop + 1) if tag in SKIMMED_TAGS else ()
+    return any(found.end() > stop or len(found[0]) > LONG_SCRIPT for found in unseen)
 
 
 class QuickBuilder(TreeBuilder):
@@ -4212,7 +4212,6 @@ TEXT_CODECS = ("utf-8", "utf-16", "iso", "cp", "koi8", "mac", "euc", "gb", "big5
 # Undeclared text that is not UTF-8 is one of these. Given all that it knows, the detector misreads plain Spanish.
 LEGACY_CODECS = "cp1252 cp1250 cp1254 cp932 euc_jp gb18030 cp949 big5 cp1251 koi8_r cp1253 cp1255 cp1256 cp874"
 CHARSET_PARAMETER = pattern(r"""(?i)charset\s*=[\s"']*([\w.:-]+)""")
-COMMENT_OR_SCRIPT = pattern(r"(?s)<!--.*?(?:-->|\Z)|<script.*?(?:</script|\Z)")
 DECLARED_CHARSET = pattern(
     r"""(?i)<meta\s(?!\s*(?:name|property)=)[^<>]*?charset\s*=["'\s]*([\w.:-]+)"""
     r"""|^\s*<\?xml[^<>]*?encoding=["']([\w.:-]+)"""
