@@ -379,40 +379,140 @@ def test_each_section_uses_only_names_from_above():
         assert not {n.id for n in inner if isinstance(n, ast.Name) and n.id not in own and home.get(n.id, 0) > at}
 
 
-def test_the_approval_note_names_every_late_import_and_default_host():
-    inner = [n for top in TREE.body if isinstance(top, (ast.FunctionDef, ast.ClassDef)) for n in ast.walk(top)]
-    late = {n.names[0].name for n in inner if isinstance(n, ast.Import)}
-    late |= {n.module.split(".")[0] for n in inner if isinstance(n, ast.ImportFrom)} | set(
-        re.findall(r'imported\("(\w+)', SOURCE)
-    )
-    hosts = {
-        urlsplit(row.default).hostname for name, row in w.SETTINGS.items() if name.endswith("_url") and row.default
-    }
-    assert not {name for name in late | hosts if name not in w.__doc__}
+def imports_in(node):
+    """The top-level packages that some code imports, by a statement or through `imported`."""
+    statements = [inner for inner in ast.walk(node) if isinstance(inner, (ast.Import, ast.ImportFrom))]
+    modules = [getattr(inner, "module", None) or alias.name for inner in statements for alias in inner.names]
+    return {name.partition(".")[0] for name in modules + re.findall(r"imported\('(\w+)", ast.unparse(node))}
+
+
+def test_the_approval_note_lists_the_late_imports_and_no_others():
+    late = [top for top in TREE.body if isinstance(top, (ast.FunctionDef, ast.ClassDef))] + [ast.parse(w.CHILD_START)]
+    listed = re.search(r"(?s)Imported only when needed:(.*?)\.\n", w.__doc__)[1].replace("in the PDF child", "")
+    assert set(re.findall(r"\w+", listed)) == set().union(*map(imports_in, late)) - {"sys"}
+
+
+def test_the_approval_note_names_every_default_host():
+    urls = [row.default for name, row in w.SETTINGS.items() if name.endswith("_url") and row.default]
+    assert [url for url in urls if urlsplit(url).hostname not in w.__doc__] == []
+
+
+def test_nothing_is_evaluated_and_one_place_each_opens_a_socket_and_starts_a_process():
     assert not re.search(r"\b(eval|exec|__import__|os\.system|os\.popen)\(|import asyncio|shell=", SOURCE)
     assert SOURCE.count("socket.socket(") == SOURCE.count("Popen(") == SOURCE.count("from subprocess") == 1
 
 
-def test_the_sections_that_the_approval_note_calls_closed_open_nothing():
+CLOSED_SECTIONS = {1, 2, 4, 5, *range(7, 15), 17}
+# All that those sections may use from outside themselves: whole modules that only compute, and single names of others.
+HARMLESS = """
+    bisect collections contextlib datetime fnmatch functools html itertools json math operator queue re struct threading
+    time typing unicodedata urllib.parse zlib base64 hashlib ipaddress email.utils html2text.HTML2Text
+    codecs.BOM_UTF8 codecs.BOM_UTF16_BE codecs.BOM_UTF16_LE codecs.lookup io.BytesIO socket.inet_aton
+    posixpath.join posixpath.normpath posixpath.dirname posixpath.basename sys.executable sys.getsizeof
+    zipfile.BadZipFile zipfile.ZipFile(io.BytesIO
+    xml.etree.ElementTree.ParseError xml.etree.ElementTree.TreeBuilder xml.etree.ElementTree.XMLParser
+    charset_normalizer.from_bytes requests.compat.chardet.detect importlib.import_module(package traceback.format_tb
+    os.write(2 Config bad_setting unquoted CHUNK body_start listings
+    Exception EOFError KeyError LookupError MemoryError NotImplementedError OSError OverflowError RecursionError
+    ImportError TypeError UnicodeEncodeError UnicodeError ValueError abs all any bool bytes chr dict divmod enumerate
+    filter float frozenset getattr(self getattr(re.compile hash int isinstance iter len list map max min next object
+    ord range reversed round set setattr(self slice sorted staticmethod str sum super tuple type zip
+""".split()
+
+
+def full_names(node, modules):
+    """Each name that some code reads, with its module and its attributes, and the start of its first argument."""
+    inner = {id(child.value) for child in ast.walk(node) if isinstance(child, ast.Attribute)}
+    calls = {id(child.func): child for child in ast.walk(node) if isinstance(child, ast.Call)}
+    inner |= {key for key, call in calls.items() if ast.unparse(call.func) == "imported" and id(call) in inner}
+    for child in ast.walk(node):
+        if isinstance(child, (ast.Name, ast.Attribute, ast.Call)) and id(child) not in inner:
+            text = ast.unparse(calls.get(id(child), child))
+            if found := re.match(r"imported\(([^)]*)\)(.*)", text):
+                yield found[1].strip("'") + found[2], True
+            elif found := re.match(r"([A-Za-z_]\w*)(?!['\"\w])(.*)", text):
+                yield modules.get(found[1], found[1]) + found[2], found[1] in modules
+
+
+def names_from_outside(source):
+    """What the closed sections use that is neither their own nor HARMLESS."""
+    tree = ast.parse(source)
+    starts = [source.count("\n", 0, found.start()) for found in re.finditer(r"(?m)^# \d+\. ", source)]
+    closed = [top for top in tree.body if sum(start < top.lineno for start in starts) in CLOSED_SECTIONS]
+    modules = {
+        alias.asname or alias.name: f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+        for node in ast.walk(tree)
+        if isinstance(node, (ast.Import, ast.ImportFrom))
+        for alias in node.names
+    }
+
+    def bound(nodes):
+        stored = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        named = (ast.arg, ast.FunctionDef, ast.ClassDef, ast.ExceptHandler)
+        return stored | {getattr(node, "arg", None) or node.name for node in nodes if isinstance(node, named)}
+
+    for node in ast.walk(tree):  # an annotation runs nothing
+        for field in {"annotation", "returns"}.intersection(node._fields):
+            setattr(node, field, ast.Constant(None))
+    shared = bound([*closed, *(target for top in closed for target in getattr(top, "targets", ()))])
+    shared |= bound([top.target for top in closed if isinstance(top, ast.AnnAssign)])
+    allowed = re.compile("|".join(rf"{re.escape(name)}\b" for name in HARMLESS))
+    for top in closed:
+        own = bound(list(ast.walk(top)))
+        for name, is_module in full_names(top, {key: module for key, module in modules.items() if key not in own}):
+            if (is_module or re.match(r"\w+", name)[0] not in own | shared) and not allowed.match(name):
+                yield name
+
+
+def test_the_sections_that_the_approval_note_calls_closed_use_only_harmless_names():
     assert "Sections 1, 2, 4, 5, 7 to 14 and 17 open no socket and no file" in w.__doc__
-    closed = {1, 2, 4, 5, *range(7, 15), 17}
-    starts = [SOURCE.count("\n", 0, found.start()) for found in re.finditer(r"(?m)^# \d+\. ", SOURCE)]
-    sections = [(sum(start < top.lineno for start in starts), top) for top in TREE.body]
-    # Sections 3 and 16 open nothing themselves, but ask whether a path exists, and have PDFs read.
-    doors = {top.name for number, top in sections if number not in closed | {3, 16} and hasattr(top, "name")}
-    doors |= {"open", "Path", "Popen", "read_pdf", "READERS", "Converter"}
-    calls = {"socket", "getaddrinfo", "connect", "listdir", "scandir", "stat", "system", "extract", "extractall"}
-    for number, top in sections:
-        nodes = list(ast.walk(top)) if number in closed else []
-        own = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-        own |= {n.arg for n in nodes if isinstance(n, ast.arg)}
-        assert not {n.id for n in nodes if isinstance(n, ast.Name)} & doors - own
-        assert not {n.attr for n in nodes if isinstance(n, ast.Attribute)} & calls
-        assert set(re.findall(r"imported\('(\w+)", ast.unparse(top)) if nodes else ()) <= {
-            "html2text",
-            "charset_normalizer",
-            "requests",
-        }
+    assert set(names_from_outside(SOURCE)) == set()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "open(text)",
+        "io.open(text)",
+        "codecs.open(text)",
+        "os.remove(text)",
+        "getattr(os, text)",
+        "requests.get(text)",
+        "imported('requests').get(text)",
+        "imported(text)",
+        "import shutil; shutil.rmtree(text)",
+        "from os import remove as forget; forget(text)",
+        "zipfile.ZipFile(text)",
+        "resolve(text, 80)",
+    ],
+)
+def test_a_way_out_that_is_put_into_a_closed_section_is_noticed(line):
+    opening = "def fold_space(text: str) -> str:\n"
+    assert list(names_from_outside(SOURCE.replace(opening, f"{opening}    {line}\n")))
+
+
+WATCHED_READING = """
+import sys, web_search_mcp as w
+files = [(open(path, "rb").read(), path) for path in sys.argv[1:]]
+def read():
+    return [w.passages(w.extract(*file), "ferry") for file in files]
+read()  # which imports what it needs
+events = set()
+sys.addaudithook(lambda event, _: events.add(event))
+assert all(read())
+print(*(event for event in events if event.startswith(("open", "os.", "socket.", "subprocess.", "ctypes.", "shutil."))))
+"""
+
+
+def test_reading_and_ranking_open_nothing(tmp_path):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    book.active.append(["ferry", 1.5])
+    book.save(tmp_path / "a.xlsx")
+    (tmp_path / "a.html").write_bytes(f"<h1>Café</h1><p><b>{PROSE}</b><img src=a.png alt=x>".encode("cp1252"))
+    line = [sys.executable, "-c", WATCHED_READING, *tmp_path.iterdir()]
+    assert subprocess.check_output(line, cwd=PRODUCT.parent, text=True).split() == []
 
 
 def test_htmlparser_reads_and_html2text_writes(monkeypatch):

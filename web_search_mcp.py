@@ -11,12 +11,14 @@
 A note for whoever must approve this file
 -----------------------------------------
 Where to look. Sections 1, 2, 4, 5, 7 to 14 and 17 open no socket and no file, start no process, and call nothing that
-  does. They work on what they are handed. A test holds them to that.
+  does, except to import a module or to log a line. They work on what they are handed. One test holds them to a list of
+  the outside names that they may use, and another watches them at work through Python's audit hook.
 Ways out. All are in section 6: `resolve` looks names up, and Connection.open_socket opens every outgoing socket.
 The rest of the file reaches them through two methods alone, which you can search for:
   * Network.get_page, called by Downloader.send, for URLs that a caller or a page chose. Only ever GET, and the
     address policy applies.
-  * Network.call_provider, called by Provider.call, for the endpoints in Config. Those addresses are trusted.
+  * Network.call_provider, called by Provider.call, for the endpoints in Config. Those addresses are trusted, and
+    their connections are kept for the next search.
 Hosts it may contact.
   * The search providers in use, and no others. `doctor` lists them for your settings.
       mcp.exa.ai, search.parallel.ai     with either one's key, or when nothing at all is configured
@@ -31,6 +33,9 @@ Hosts it may contact.
     redirect (sections 5 and 20).
   * Your proxy and your DNS resolver, which on macOS the system's proxy rules may ask too. There is no telemetry
     and no update check.
+What sites see. A single fetch poses as Chrome (BROWSER_AGENT), unless --user-agent is set. Crawls and providers get
+  our own name. TLS is always verified, but with VERIFY_X509_STRICT off, as it was before Python 3.13, since that flag
+  rejects the CAs of many inspection proxies.
 Where credentials go. A key goes to its provider, and a header in WEB_SEARCH_HEADERS to its host. The client
   certificate is shown to those hosts, to your endpoints and proxy, to indexed sites and to --client-cert-hosts.
 What it listens on: nothing with --stdio, else 127.0.0.1:9877. Beyond loopback it needs WEB_SEARCH_TOKEN.
@@ -39,14 +44,16 @@ What it reads: the variables in Config (section 3); the system's proxy settings 
   No tool call can name a file to read. It reads no .netrc, and keeps cookies only within one chain of redirects.
 What it writes: stdout, and one audit line per call on stderr. Only `index` and the class Index write to disk: the
   index file, whose owner and mode they set; FILE.partial, which becomes the index, or stays after an interruption;
-  FILE.partial-lock; and SQLite's temporary files. If you set SSLKEYLOGFILE, Python itself writes TLS keys there.
-What it runs: no eval, no shell, no page scripts, no macros, and one kind of process. To read a PDF, start_pdf_child
+  FILE.partial-lock; and SQLite's temporary files. Python itself may write bytecode to __pycache__, beside this file
+  and beside its packages, unless it runs with -B. If you set SSLKEYLOGFILE, it writes TLS keys there.
+What it runs: no eval, no shell, no page scripts, no macros, and one kind of process. To read a PDF, PdfChild
   (section 15) runs this same file with this same Python, with only the variables that Python needs to start. There
   PDFium, which is native code, parses the file, so a crash or a hang costs one call. It is no sandbox: the user is the
   same. Without pypdfium2 installed, no process is ever started.
 Imported only when needed: argparse, base64, charset_normalizer, email, fcntl, hashlib, hmac, html2text, http,
   importlib, ipaddress, pathlib, requests, signal, socket, socketserver, sqlite3, ssl, subprocess, traceback, urllib3,
-  xml, zipfile; in the PDF child, ctypes, pypdfium2 and resource. Importing this file starts nothing.
+  xml, zipfile; in the PDF child, ctypes, pypdfium2, resource, runpy.
+Importing this file starts nothing.
 
 Each section opens with its model, and uses only names defined above it:
    1 Limits and types       8 Spelling out      15 PDF files                       22 Tools
@@ -91,7 +98,7 @@ from html import escape, unescape
 from html.parser import HTMLParser
 from itertools import accumulate, chain, compress, groupby, islice, product, repeat, starmap, takewhile
 from operator import attrgetter, mul
-from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypeVar, Union
+from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, Optional, TypeVar, Union
 from urllib.parse import (
     parse_qsl,
     quote,
@@ -109,9 +116,16 @@ if TYPE_CHECKING:
     import argparse
     import socket
     import ssl
+    from email.header import Header
+    from email.message import Message
+    from http.cookiejar import CookieJar
+    from http.server import BaseHTTPRequestHandler
     from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+    from socketserver import TCPServer
     from sqlite3 import Connection as Database
     from xml.etree.ElementTree import Element
+
+    import requests
 
 __all__ = [
     "Client",
@@ -164,12 +178,6 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Progress = Callable[[str], None]
 Headers = Mapping[str, str]
-Names = Sequence[str]
-WordSet = frozenset[str]
-Texts = list[str]
-Lookup = dict[str, str]
-RegexMatch = re.Match[str]
-Pair = tuple[str, str]
 Span = tuple[int, int]  # where a piece of text starts and ends
 
 
@@ -221,7 +229,7 @@ class SearchResult(NamedTuple):
     note: str = ""
     section: str = ""  # the headings, or the PDF page, that the snippet stands under
     read_on: Json | None = None  # the arguments of the web_fetch call that reads on from there
-    copies: Names = ()  # other URLs with the same text
+    copies: Sequence[str] = ()  # other URLs with the same text
 
 
 class Results(list[SearchResult]):
@@ -230,7 +238,7 @@ class Results(list[SearchResult]):
     filtered_out = False  # there were hits, but the filters left none
     conclusive = True  # no other provider need be asked
     lasting = True  # it may be answered from the cache
-    folder = ""  # the address of a listing that answers better than the hits do
+    folder = ""  # the address of a folder whose own page answers better than the hits do
 
     def __init__(self, hits: Iterable[SearchResult] = (), notes: Iterable[str] = (), provider: str = ""):
         super().__init__(hits)
@@ -254,7 +262,7 @@ class Page(NamedTuple):
     title: str
     content: str
     date: str = ""
-    notes: Names = ()
+    notes: Sequence[str] = ()
     media_type: str = "text/html"
     image: bytes = b""
     obstacle: str = ""  # javascript, challenge or login, when that stands in place of the content
@@ -304,7 +312,7 @@ def imported(package: str) -> Any:
         raise WebSearchError("setup", f"This needs the Python package {package} ({error}). {remedy}") from None
 
 
-def word_set(words: str) -> WordSet:
+def word_set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
@@ -405,15 +413,15 @@ def dig(data: Any, path: str) -> Any:
     return data
 
 
-def as_object(value: Any) -> Json:
+def as_object(value: object) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-def as_list(value: Any) -> list[Any]:
+def as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def listed(value: Any) -> list[Any]:
+def listed(value: object) -> list[Any]:
     """The items of what may be one value or several."""
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
@@ -471,46 +479,46 @@ class Budget:
         self.waiting: set[Deadline] = set()
         self.changed = threading.Condition()
 
-    def fits(self, job: Deadline, account: str, size: int) -> bool:
+    def fits(self, deadline: Deadline, account: str, size: int) -> bool:
         own = {holder: held for (holder, name), held in self.held.items() if name == account}
-        fits_account = sum(own.values()) + size <= MEMORY // 2 or next(iter(own), job) is job
+        fits_account = sum(own.values()) + size <= MEMORY // 2 or next(iter(own), deadline) is deadline
         holders = [holder for holder, _ in self.held]
-        is_deadlock = holders[:1] == [job] and self.waiting.issuperset(holders)
+        is_deadlock = holders[:1] == [deadline] and self.waiting.issuperset(holders)
         return (fits_account and sum(self.held.values()) + size <= MEMORY) or is_deadlock
 
-    def take(self, job: Deadline, account: str, size: int, timeout: float) -> bool:
+    def take(self, deadline: Deadline, account: str, size: int, timeout: float) -> bool:
         with self.changed:
-            self.waiting.add(job)
-            if granted := self.changed.wait_for(partial(self.fits, job, account, size), timeout):
-                self.held[job, account] = self.held.get((job, account), 0) + size
-            self.waiting.remove(job)
+            self.waiting.add(deadline)
+            if granted := self.changed.wait_for(partial(self.fits, deadline, account, size), timeout):
+                self.held[deadline, account] = self.held.get((deadline, account), 0) + size
+            self.waiting.remove(deadline)
         return granted
 
-    def give_back(self, job: Deadline, account: str) -> None:
+    def give_back(self, deadline: Deadline, account: str) -> None:
         with self.changed:
-            self.held.pop((job, account), None)
+            self.held.pop((deadline, account), None)
             self.changed.notify_all()
 
 
 class Deadline:
-    """The time left for a piece of work, and the means to stop it. It also ends when its parent does."""
+    """The time left for a piece of work, and the means to stop it. It also ends when its outer one does."""
 
-    def __init__(self, seconds: float = math.inf, parent: Deadline | None = None, budget: Budget | None = None):
+    def __init__(self, seconds: float = math.inf, outer: Deadline | None = None, budget: Budget | None = None):
         self.seconds = seconds
         self.end = time.monotonic() + seconds
-        self.parent = parent
-        self.budget: Budget | None = budget or (parent.budget if parent else None)
+        self.outer = outer
+        self.budget: Budget | None = budget or (outer.budget if outer else None)
         self.cancelled = False
         self.lock = threading.Lock()
         self.abort: Callable[[], None] | None = None  # shuts the socket now in use
         self.held = ExitStack()  # what a job holds until it ends
 
     def left(self) -> float:
-        return min(self.end - time.monotonic(), self.parent.left() if self.parent else math.inf)
+        return min(self.end - time.monotonic(), self.outer.left() if self.outer else math.inf)
 
     def check(self) -> None:
-        if self.parent:
-            self.parent.check()
+        if self.outer:
+            self.outer.check()
         if time.monotonic() >= self.end:
             raise WebSearchError("timeout", f"Timed out after {self.seconds:g} s. Try again, or allow more time.")
         if self.cancelled:
@@ -631,7 +639,7 @@ class Jobs(Generic[T]):
             deadline.cancel()
 
     def start(self, name: str, work: Callable[[Deadline], T]) -> None:
-        self.running[name] = Deadline(parent=self.deadline)
+        self.running[name] = Deadline(outer=self.deadline)
         spawn(self.run, name, work, self.running[name])
 
     def run(self, name: str, work: Callable[[Deadline], T], deadline: Deadline) -> None:
@@ -804,16 +812,16 @@ class Config:
     host: str = setting("127.0.0.1", "address to listen on")
     port: int = setting(9877, "port to listen on", span=(0, 65535))
     token: str = setting("", "bearer token that HTTP clients must send", secret=True)
-    allow_host: Names = setting((), "further Host header that HTTP clients may send")
-    allow_origin: Names = setting((), "further browser origin that may call the server")
+    allow_host: Sequence[str] = setting((), "further Host header that HTTP clients may send")
+    allow_origin: Sequence[str] = setting((), "further browser origin that may call the server")
     max_chars: int = setting(20_000, "size of one result; a CJK character counts as two", span=(500, 10**8))
     verbose: bool = setting(False, "put queries and whole URLs in the audit lines")
 
     providers: tuple[Any, ...] = setting((), "search providers, in order")
-    index: Names = setting((), "index file to search and read, or to build")
+    index: Sequence[str] = setting((), "index file to search and read, or to build")
     max_pages: int = setting(10_000, "most pages that `index` fetches from one site; remembered", span=(1, 10**7))
     search_url: str = setting("", "your own engine: a URL with {searchTerms} and, if it has one, {count}")
-    search_paths: Names = setting((), "where its JSON has things: results=,title=,url=,snippet=,date=")
+    search_paths: Sequence[str] = setting((), "where its JSON has things: results=,title=,url=,snippet=,date=")
     searxng_url: str = setting("", "your SearXNG", "SEARXNG_URL")
     exa_mcp_url: str = setting("https://mcp.exa.ai/mcp", "Exa's endpoint", "EXA_MCP_URL")
     parallel_mcp_url: str = setting("https://search.parallel.ai/mcp", "Parallel's endpoint", "PARALLEL_MCP_URL")
@@ -826,18 +834,18 @@ class Config:
     brave_api_key: str = setting("", "Brave's key", "BRAVE_API_KEY", secret=True)
     tavily_api_key: str = setting("", "Tavily's key", "TAVILY_API_KEY", secret=True)
 
-    allow_private: Names = setting((), "private host, .suffix, address or CIDR that may be fetched")
-    only_hosts: Names = setting((), "fetch nothing but these hosts and their subdomains")
-    block_hosts: Names = setting((), "never fetch these hosts or their subdomains")
+    allow_private: Sequence[str] = setting((), "private host, .suffix, address or CIDR that may be fetched")
+    only_hosts: Sequence[str] = setting((), "fetch nothing but these hosts and their subdomains")
+    block_hosts: Sequence[str] = setting((), "never fetch these hosts or their subdomains")
     obey_robots: bool = setting(False, "apply robots.txt to single fetches too")
     user_agent: str = setting("", "User-Agent for pages, in place of a browser's")
     headers: str = setting("", "headers for single hosts, one to a line: HOST Name: value", secret=True)
     proxy: str = setting("", "HTTP proxy, in place of HTTPS_PROXY and HTTP_PROXY")
-    no_proxy: Names = setting((), "host to reach without the proxy, in place of NO_PROXY")
+    no_proxy: Sequence[str] = setting((), "host to reach without the proxy, in place of NO_PROXY")
     ca_bundle: str = setting("", "certificates to trust besides the system's (PEM)")
     client_cert: str = setting("", "client certificate (PEM), with its key unless --client-key is given")
     client_key: str = setting("", "the client certificate's unencrypted key (PEM)")
-    client_cert_hosts: Names = setting((), "further host that may be shown the client certificate")
+    client_cert_hosts: Sequence[str] = setting((), "further host that may be shown the client certificate")
 
     def __init__(self, readers: Mapping[str, Callable[[bytes], str]] | None = None, **given: Any):
         """`readers` maps a suffix or a media type to a function that turns such a file into Markdown or HTML."""
@@ -869,12 +877,12 @@ class Config:
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={value}' for name, value in self.changed().items())})"
 
-    def changed(self) -> Lookup:
+    def changed(self) -> dict[str, str]:
         """The settings that differ from their defaults, fit to be shown."""
         names = [name for name, row in SETTINGS.items() if getattr(self, name) != row.default]
         return {name: "***" if SETTINGS[name].secret else self.mask(repr(getattr(self, name))) for name in names}
 
-    def credentials(self) -> Iterator[Pair]:
+    def credentials(self) -> Iterator[tuple[str, str]]:
         """Each secret, after the words that introduce it where it is used."""
         yield "Bearer ", self.token
         for name in SETTINGS:
@@ -954,7 +962,7 @@ def read_setting(name: str, value: Any) -> Any:
     return int(text)
 
 
-def split_paths(text: str) -> Texts:
+def split_paths(text: str) -> list[str]:
     return [text] if os.path.exists(text) else text.split(os.pathsep)
 
 
@@ -976,7 +984,7 @@ def unquoted(text: str) -> str:
     return text[1:-1].strip() if text[:1] + text[-1:] in ('""', "''", "<>") else text
 
 
-def read_list(value: Any) -> tuple[Any, ...]:
+def read_list(value: object) -> tuple[Any, ...]:
     items: list[Any] = []
     for item in listed(value or ""):
         items += map(unquoted, LIST_ITEM.findall(unquoted(item))) if isinstance(item, str) else [item]
@@ -1029,14 +1037,14 @@ MIN_SECRET = 5
 MIN_COOKIE = 16  # characters; a shorter cookie is a preference, unless its name says otherwise
 
 
-def credentials_among(fields: Iterable[str], secret_from: float = math.inf) -> Iterator[Pair]:
+def credentials_among(fields: Iterable[str], secret_from: float = math.inf) -> Iterator[tuple[str, str]]:
     """The NAME=VALUE fields that are named as secrets, or are this long. Masking any other would garble results."""
     for name, _, typed in (field.strip().partition("=") for field in fields):
         if SECRET_NAME.search(name) or len(typed) >= secret_from:
             yield from ((name + "=", value) for value in (typed, unquote(typed).strip('"'), unquote_plus(typed)))
 
 
-def credentials_in_header(header: HostHeader) -> Iterator[Pair]:
+def credentials_in_header(header: HostHeader) -> Iterator[tuple[str, str]]:
     import base64
 
     *scheme, token = header.value.split()
@@ -1052,7 +1060,7 @@ def credentials_in_header(header: HostHeader) -> Iterator[Pair]:
             yield from credentials_in_url(base64.b64decode(token).decode() + "@")
 
 
-def credentials_in_url(url: str) -> Iterator[Pair]:
+def credentials_in_url(url: str) -> Iterator[tuple[str, str]]:
     yield from credentials_among(url.partition("?")[2].split("&"))
     if login := LOGIN_IN_URL.match(url.partition("?")[0]) or LOGIN_IN_URL.match(url):
         user, password = (unquote(part or "") for part in login.groups())
@@ -1224,7 +1232,7 @@ class Policy:
             return True
         return False
 
-    def dialable(self, host: str, port: int, addresses: Names) -> Texts:
+    def dialable(self, host: str, port: int, addresses: Sequence[str]) -> list[str]:
         """Those of a host's addresses that may be dialled. One forbidden answer discredits the public ones too."""
         if any(self.blocked.has(address, port) for address in addresses):
             raise WebSearchError("refused", f"Refused: the operator has blocked the address of {host} (--block-hosts).")
@@ -1235,7 +1243,7 @@ class Policy:
             return opened
         raise self.refusal(host, f"is {special_kind(special[0])} address ({special[0]})")
 
-    def check_proxied(self, host: str, port: int, addresses: Names) -> None:
+    def check_proxied(self, host: str, port: int, addresses: Sequence[str]) -> None:
         """A proxy does the dialling, so judge by the name, and by what our own resolver knows of it, if anything."""
         self.dialable(host, port, [host] if address_of(host) is not None else addresses)
         if not addresses and looks_local(host) and not self.private.has(host, port):
@@ -1246,7 +1254,7 @@ class Policy:
         return WebSearchError("refused", f"Refused: {host} {reason}. The operator can open it: --allow-private {host}")
 
 
-def clean_url(text: str, schemes: Names = ("http", "https")) -> str:
+def clean_url(text: str, schemes: Sequence[str] = ("http", "https")) -> str:
     """A URL as people and models type it, in one spelling. Refuses whatever two parsers might read differently."""
     text = unquoted(text)
     if len(text) > MAX_URL:
@@ -1319,10 +1327,10 @@ class Robots:
     """A robots.txt as RFC 9309 reads it. The stdlib's parser knows neither wildcards nor longest match."""
 
     def __init__(self, text: str):
-        groups: dict[str, list[Pair]] = {}
+        groups: dict[str, list[tuple[str, str]]] = {}
         agents: set[str] = set()
         after_rule = False
-        self.sitemaps: Texts = []
+        self.sitemaps: list[str] = []
         for line in text[: MB // 2].splitlines():
             field, _, value = (part.strip() for part in line.partition("#")[0].partition(":"))
             if field.lower() == "sitemap":
@@ -1378,7 +1386,7 @@ URL_WORD = pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 RECORD_ID = pattern(r"(?=.*\d)[\da-f-]+")  # a number or a hash
 
 
-def url_parts(url: str) -> tuple[Texts, list[Pair]]:
+def url_parts(url: str) -> tuple[list[str], list[tuple[str, str]]]:
     """The names in a URL's path, less the endings of scripts, and its parameters."""
     path, query = urlsplit(url)[2:4]
     names = [FILE_ENDING.sub("", name) for name in unquote(path).split("/") if name]
@@ -1429,7 +1437,7 @@ SECRET_FIELD = pattern(
 FIELD_VALUE = pattern(r"""(?i)\s(?:value|content)\s*=\s*["']?((?<=")[^"]*|(?<=')[^']*|\S+)""")
 
 
-def starred(found: RegexMatch) -> str:
+def starred(found: re.Match[str]) -> str:
     """A match with stars over the key that ends it. It keeps its length, so that offsets stay true."""
     return found[0].removesuffix(found[1]).ljust(len(found[0]), "*")
 
@@ -1449,6 +1457,7 @@ def without_keys(text: str) -> str:
 # operator's endpoints, whose connections are used again.
 # Downloader follows redirects, applying every rule again at each hop. No requests.Session is used: it reads .netrc,
 # shares cookies, and inflates the bodies of redirects without bound.
+# The private parts of urllib3 that we hook have no types, and so are Any.
 
 CHUNK = 64 * 1024
 CONNECT_SECONDS = 4  # for each address but a host's last, so that a dead IPv6 route does not use up the deadline
@@ -1464,7 +1473,7 @@ NOT_TLS = pattern("WRONG_VERSION_NUMBER|RECORD_LAYER_FAILURE|record layer failur
 PROXY_REMEDY = "Check --proxy (or HTTPS_PROXY), as in http://user:password@host:port, and --no-proxy."
 
 
-def resolve(host: str, port: int) -> Texts:
+def resolve(host: str, port: int) -> list[str]:
     import socket
 
     try:
@@ -1482,12 +1491,12 @@ def adapter_class() -> Any:
     class Adapter(imported("requests").adapters.HTTPAdapter):  # type: ignore[misc]
         pool: Any = None
 
-        def get_connection(self, *_: Any, **__: Any) -> Any:
+        def get_connection(self, *_: object, **__: object) -> Any:
             return self.pool
 
         get_connection_with_tls_context = get_connection  # its name since requests 2.32
 
-        def cert_verify(self, *_: Any) -> None:
+        def cert_verify(self, *_: object) -> None:
             self.pool.cert_reqs = "CERT_REQUIRED"
             self.pool.ca_certs = None
 
@@ -1516,7 +1525,7 @@ class Connection:
         pool = self.adapter.pool = manager.connection_from_url(url)
         pool.ConnectionCls = partial(self.hooked, pool.ConnectionCls)
 
-    def hooked(self, connection_class: Any, *arguments: Any, **options: Any) -> Any:
+    def hooked(self, connection_class: Any, *arguments: object, **options: object) -> Any:
         connection = connection_class(*arguments, **options)
         if not hasattr(connection, "_new_conn"):  # the hook is private, so fail closed
             raise WebSearchError("setup", "This urllib3 cannot be guarded. Install urllib3 1.26 or 2.x.")
@@ -1577,7 +1586,7 @@ class Connection:
         self.adapter.pool.close()
 
     @contextmanager
-    def exchange(self, prepared: Any, deadline: Deadline) -> Iterator[Any]:
+    def exchange(self, prepared: requests.PreparedRequest, deadline: Deadline) -> Iterator[requests.Response]:
         """Send a request and yield its unread reply. No exception of requests or urllib3 gets past here."""
         self.deadline = deadline
         deadline.abort = self.abort
@@ -1588,7 +1597,7 @@ class Connection:
                 yield reply
         except (OSError, ValueError, imported("urllib3").exceptions.HTTPError, WebSearchError) as error:
             deadline.check()
-            raise self.explain(error, endpoint_of(prepared.url)[0]) from None
+            raise self.explain(error, endpoint_of(str(prepared.url))[0]) from None
         finally:
             with deadline.lock:  # a late cancellation must not shut a connection that the next call is using
                 deadline.abort = None
@@ -1674,7 +1683,7 @@ def inflate(chunks: Iterable[bytes]) -> Iterator[bytes]:
         raise WebSearchError("network", "The compressed reply was cut short. Try again.")
 
 
-def body_chunks(reply: Any, limit: int) -> Iterator[bytes]:
+def body_chunks(reply: requests.Response, limit: int) -> Iterator[bytes]:
     coding = reply.headers.get("content-encoding", "").strip().lower()
     if coding not in ("", "identity", "none", "utf-8", "gzip", "x-gzip", "deflate"):
         raise WebSearchError("unreadable", f"The server used the content coding {untrusted(coding, 20)}, not gzip.")
@@ -1686,19 +1695,19 @@ def body_chunks(reply: Any, limit: int) -> Iterator[bytes]:
         raise WebSearchError("network", f"The reply was cut short by {reply.raw.length_remaining} bytes. Try again.")
 
 
-def read_reply(url: str, reply: Any, limit: int, deadline: Deadline) -> Response:
+def read_reply(url: str, reply: requests.Response, limit: int, deadline: Deadline) -> Response:
     status = reply.status_code
     if status == 407:
         raise WebSearchError("proxy", f"The proxy wants a password, or another one (HTTP 407). {PROXY_REMEDY}")
     headers = {name.lower(): value for name, value in reply.headers.items()}
     if 300 <= status < 400:
         return Response(url, status, headers, b"")
-    body: Any = io.BytesIO()
+    body: io.BytesIO | mmap.mmap = io.BytesIO()
     paid = PETTY_MEMORY
     for chunk in body_chunks(reply, limit):
         if body.tell() + len(chunk) > paid:
             deadline.reserve(2 * PETTY_MEMORY, account=urlsplit(url).netloc)  # twice, for the copy made at the end
-            if paid == PETTY_MEMORY:  # mapped memory goes back to the system afterwards; heap memory would not
+            if isinstance(body, io.BytesIO):  # mapped memory goes back to the system afterwards; heap memory would not
                 chunk = body.getvalue() + chunk
                 body = deadline.held.enter_context(mmap.mmap(-1, limit))
             paid += PETTY_MEMORY
@@ -1761,7 +1770,7 @@ class Network:
             return self.contexts[kind]
 
     @cached_property
-    def proxies(self) -> Lookup:
+    def proxies(self) -> dict[str, str]:
         return {"all": self.config.proxy} if self.config.proxy else dict(imported("requests").utils.getproxies())
 
     @cached_property
@@ -1793,11 +1802,11 @@ class Network:
             policy.check_proxied(host, port, addresses)
         return Connection(url, proxy, policy, partial(self.tls, proxy))
 
-    def operator_headers(self, url: str) -> Lookup:
+    def operator_headers(self, url: str) -> dict[str, str]:
         """The operator's headers for this host. They travel unencrypted only on loopback, or if http:// was named."""
         host, port = endpoint_of(url)
         scheme = urlsplit(url).scheme
-        headers: Lookup = {}
+        headers: dict[str, str] = {}
         for rule in self.config.host_headers:
             is_safe = scheme in ("https", rule.scheme) or (not rule.scheme and is_loopback(host))
             if is_safe and rule.host == host and rule.port in (None, port):
@@ -1817,19 +1826,21 @@ class Network:
             return "the URL has a command, a token or a sign-out, and this tool only reads. Use the page's plain URL."
         return ""
 
-    def prepare(self, request: Request, cookies: Any = None) -> Any:
+    def prepare(self, request: Request, cookies: CookieJar | None = None) -> requests.PreparedRequest:
         headers = {"User-Agent": OWN_AGENT, "Accept-Encoding": "gzip", **request.headers}
         method = "GET" if request.body is None else "POST"
-        unprepared = imported("requests").Request(method, request.url, headers, json=request.body, cookies=cookies)
+        unprepared: requests.Request = imported("requests").Request(
+            method, request.url, headers, json=request.body, cookies=cookies
+        )
         try:
             return unprepared.prepare()
         except ValueError as error:
             raise WebSearchError("invalid", f"Not a valid URL: {untrusted(str(error))}") from None
 
-    def get_page(self, request: Request, cookies: Any, limit: int, deadline: Deadline) -> Response:
+    def get_page(self, request: Request, cookies: CookieJar, limit: int, deadline: Deadline) -> Response:
         """Fetch a URL that a caller chose, over a new connection that the policy has checked."""
         prepared = self.prepare(request, cookies)
-        connection = self.connect(prepared.url, self.policy, deadline)
+        connection = self.connect(str(prepared.url), self.policy, deadline)
         with closing(connection), connection.exchange(prepared, deadline) as reply:
             imported("requests").cookies.extract_cookies_to_jar(cookies, prepared, reply.raw)
             return read_reply(request.url, reply, limit, deadline)
@@ -1837,22 +1848,24 @@ class Network:
     def call_provider(self, request: Request, deadline: Deadline) -> Response:
         """Call an endpoint that the operator chose, and whose address is therefore trusted."""
         prepared = self.prepare(request._replace(headers={**request.headers, **self.operator_headers(request.url)}))
-        if kept := self.idle.take(site_of(prepared.url)):
+        url = str(prepared.url)
+        if kept := self.idle.take(site_of(url)):
             try:
                 return self.call_over(kept, prepared, deadline)
             except WebSearchError as error:
                 if error.kind not in ("network", "tls"):  # else the provider may have dropped it while it was idle
                     raise
-        return self.call_over(self.connect(prepared.url, None, deadline), prepared, deadline)
+        return self.call_over(self.connect(url, None, deadline), prepared, deadline)
 
-    def call_over(self, connection: Connection, prepared: Any, deadline: Deadline) -> Response:
+    def call_over(self, connection: Connection, prepared: requests.PreparedRequest, deadline: Deadline) -> Response:
+        url = str(prepared.url)
         with ExitStack() as unless_kept:
             unless_kept.callback(connection.close)
             with connection.exchange(prepared, deadline) as reply:
-                response = read_reply(prepared.url, reply, MAX_DOWNLOAD, deadline)
+                response = read_reply(url, reply, MAX_DOWNLOAD, deadline)
             if response.status == 200:  # another reply may not have been read to its end
                 unless_kept.pop_all()
-                self.idle.keep(site_of(prepared.url), connection)
+                self.idle.keep(site_of(url), connection)
         return response
 
 
@@ -1945,7 +1958,7 @@ class Downloader:
             raise error.saying(f"After a redirect to another site: {untrusted(error.message, 500)}") from None
         raise WebSearchError("http", f"The site redirected more than {MAX_REDIRECTS} times. Try another URL.")
 
-    def send(self, request: Request, cookies: Any, deadline: Deadline) -> Response:
+    def send(self, request: Request, cookies: CookieJar, deadline: Deadline) -> Response:
         # Cloudflare distrusts a browser that is none, so its challenge is tried once more under our own name.
         for agent in (self.agent, OWN_AGENT) if self.agent == BROWSER_AGENT else (self.agent,):
             headers = {"User-Agent": agent, "Accept-Language": "en-US,en;q=0.9", **request.headers}
@@ -2024,10 +2037,10 @@ class Node:
         self.source = source
         self.children: Items = []
         self.is_block = tag in BLOCK_TAGS  # later also true if it is styled as a block, or holds one
-        self.parsed: Lookup | None = None
-        self.traits: Names = ()  # the rows of SPELLINGS that apply to it
+        self.parsed: dict[str, str] | None = None
+        self.traits: Sequence[str] = ()  # the rows of SPELLINGS that apply to it
 
-    def attributes(self) -> Lookup:
+    def attributes(self) -> dict[str, str]:
         if self.parsed is None:
             found = reversed(ATTRIBUTE.findall(self.source))  # the first of two alike counts
             self.parsed = {key.lower(): double or single or bare for key, double, single, bare in found}
@@ -2092,24 +2105,28 @@ class Document:
         self.title = title
         self.day = day
         self.html = ""  # its source, if it is a web page; only those have clutter to drop
-        self.found: dict[str, list[Node]] = defaultdict(list)  # elements that are wanted again, by tag or trait
+        self.by_tag: dict[str, list[Node]] = defaultdict(list)  # the links, scripts and the like, shown or not
+        self.hidden: list[Node] = []  # these are not in the tree
+        self.has_shrunk_text = False
+        self.asks_password = False
+        self.asks_password_aside = False  # in its header or its sidebar
         self.menus: list[Node] = []  # menus and footers, kept out of the tree; an unparsed one holds its markup as text
-        self.dropped: Texts = []  # the texts that are not main content
+        self.dropped: list[str] = []  # the texts that are not main content
 
     def meta(self, *names: str) -> str:
         """The content of the first of these meta tags that the page has."""
         return next((self.metas[name] for name in names if self.metas.get(name)), "")
 
     @cached_property
-    def metas(self) -> Lookup:
+    def metas(self) -> dict[str, str]:
         keys = ("property", "name", "itemprop", "http-equiv")
-        nodes = reversed(self.found["meta"])
+        nodes = reversed(self.by_tag["meta"])
         return {next(filter(None, map(node.get, keys)), "").lower(): node.get("content") for node in nodes}
 
     @cached_property
     def records(self) -> list[Json]:
         """The page's JSON-LD objects, outermost first."""
-        scripts = [node.text() for node in self.found["script"] if "ld+json" in node.source]
+        scripts = [node.text() for node in self.by_tag["script"] if "ld+json" in node.source]
         values = [parse_json(script.replace("\n", " ")) for script in scripts]
         for value in values:
             if isinstance(value, (dict, list)):
@@ -2120,7 +2137,9 @@ class Document:
         return next((r[key] for key in keys for r in self.records if isinstance(r.get(key), str) and r[key]), "")
 
     def base(self, url: str) -> str:
-        return next((join_url(url, node.get("href")[:MAX_URL]) for node in self.found["base"] if node.has("href")), url)
+        return next(
+            (join_url(url, node.get("href")[:MAX_URL]) for node in self.by_tag["base"] if node.has("href")), url
+        )
 
 
 IDEOGRAPH = r"[\u3001-\u30ff\u3400-\u9fff\uff01-\uff60]"  # with kana and full-width punctuation
@@ -2136,7 +2155,7 @@ LISTING_CHROME = pattern(r"(?i)(?:\b|_)(?:copy|clipboard|toolbar|popup-container
 LINE_CLASS = pattern(r"""class=["']?(?:code-)?line(?:["' ]|$)""")
 
 
-Speller = Callable[[Node], Any]  # gives other text for an element, or None
+Speller = Callable[[Node], Optional[str]]  # gives other text for an element, or None
 
 
 def is_at_edge(node: Node, run: Sequence[Item]) -> bool:
@@ -2152,7 +2171,7 @@ def is_permalink(link: Node, run: Sequence[Item]) -> bool:
     return is_mark and "#" in link.get("href")
 
 
-def gather_text(items: Sequence[Item], pieces: Texts, spell: Speller | None = None) -> int:
+def gather_text(items: Sequence[Item], pieces: list[str], spell: Speller | None = None) -> int:
     """Add the text of inline content to `pieces`, and return how much of it is in links and buttons."""
     linked = 0
     for item in items:
@@ -2197,7 +2216,7 @@ def fold_space(text: str) -> str:
 
 
 def raw_text(items: Iterable[Item], spell: Speller | None = None) -> str:
-    pieces: Texts = []
+    pieces: list[str] = []
     gather_text(list(items), pieces, spell)
     return "".join(pieces)
 
@@ -2224,7 +2243,7 @@ def is_chrome(node: Node) -> bool:
     return bool(node.tag == "button" or is_label or is_gutter(node))
 
 
-def gather_code(node: Node, pieces: Texts) -> None:
+def gather_code(node: Node, pieces: list[str]) -> None:
     """Code as it is shown, less the controls. Highlighters wrap lines in boxes, with or without a newline between."""
     has_bare_text = any(isinstance(item, str) and item.strip() for item in node.children)
     line = None  # the one that has just ended
@@ -2245,7 +2264,7 @@ def gather_code(node: Node, pieces: Texts) -> None:
             gather_code(item, pieces)
 
 
-def gather_line(node: Node, pieces: Texts) -> None:
+def gather_line(node: Node, pieces: list[str]) -> None:
     if pieces and not pieces[-1].endswith("\n"):
         pieces.append("\n")
     start = len(pieces)
@@ -2255,7 +2274,7 @@ def gather_line(node: Node, pieces: Texts) -> None:
 
 
 def code_text(node: Node) -> str:
-    pieces: Texts = []
+    pieces: list[str] = []
     gather_code(node, pieces)
     return visible("".join(pieces).replace(BREAK, "\n")).replace("\xa0", " ").lstrip("\n").rstrip()
 
@@ -2361,7 +2380,7 @@ SIMPLE_SCRIPT = pattern(r"[-−+]?\w+")
 WORD_CHARACTER = pattern(r"\w")
 
 
-def script_marks(node: Node, before: str, after: str) -> Pair:
+def script_marks(node: Node, before: str, after: str) -> tuple[str, str]:
     """What to write around raised or lowered text, given the text on each side: 10^6, H_2O, 1 1/2, [2]."""
     text = node.text().strip()
     mark = "^" if node.tag == "sup" else "_"
@@ -2682,11 +2701,11 @@ def is_hidden(node: Node) -> bool:
 
 
 @lru_cache(1000)
-def style_traits(style: str) -> Names:
+def style_traits(style: str) -> Sequence[str]:
     return tuple(trait for trait, rule in STYLE_TRAITS.items() if rule.search(style))
 
 
-def traits_of(node: Node) -> Names:
+def traits_of(node: Node) -> Sequence[str]:
     """What an element's attributes make of it, whatever its tag."""
     spaced = node.source.lower().replace('"', " ").replace("'", " ").replace("=", " ")
     words = TRAIT_WORDS.intersection(spaced.split())
@@ -2709,7 +2728,8 @@ def traits_of(node: Node) -> Names:
 # ======================================================================================================================
 # TreeBuilder is a state machine on HTMLParser's documented callbacks: a stack of open elements, closed as browsers
 # close them. What no reader sees is built too, but is not attached to the tree. QuickBuilder spares HTMLParser some
-# work through its undocumented hooks. Were those ever not called, the callbacks alone would build the same tree.
+# work through its undocumented hooks. Were those ever not called, the callbacks alone would build the same full page.
+# But menus and footers would then stay in the tree, so the main content could be chosen a little differently.
 
 VOID_TAGS = word_set("br embed frame hr img input source")
 RAW_TAGS = word_set("script style title textarea iframe noembed noframes xmp")  # what they hold is not markup
@@ -2769,8 +2789,10 @@ class TreeBuilder(HTMLParser):
         self.outer: list[int] = [0]  # the place that each open element took over in `innermost`
         self.last_text = ""
         self.since_text = [self.document.root]  # the element that holds the last text, and those that started since
-        self.known: dict[str, Names] = {"": ()}  # traits by attribute text, which a page repeats a lot
+        self.known: dict[str, Sequence[str]] = {"": ()}  # traits by attribute text, which a page repeats a lot
         self.controlled: set[str] = set()  # the ids of what a button shows or hides
+        self.tabs: list[Node] = []
+        self.panels: list[Node] = []  # of the tabs
         self.panel_due = 0  # up to this element, a hidden one is the panel of the last such button
 
     def handle_starttag(self, tag: str, attrs: object) -> None:
@@ -2820,7 +2842,7 @@ class TreeBuilder(HTMLParser):
     def start_element(self, tag: str, source: str) -> None:
         node = Node(tag, source)
         if tag in WANTED_AGAIN:
-            self.document.found[tag].append(node)
+            self.document.by_tag[tag].append(node)
         if tag in IGNORED_TAGS:
             return
         self.count += 1
@@ -2875,20 +2897,20 @@ class TreeBuilder(HTMLParser):
         while len(self.open) > place:
             self.end_element()
 
-    def judge(self, node: Node, traits: Names) -> bool:
+    def judge(self, node: Node, traits: Sequence[str]) -> bool:
         """Give an element its traits, and tell whether a reader sees it."""
         own = TAG_TRAITS.get(node.tag)
         node.traits = (own, *traits) if own and own not in traits else traits
         if traits and not self.heed_traits(node, traits):
             return False
         if node.tag == "input" and "password" in node.source.lower() and node.get("type").lower() == "password":
-            self.note_password(node)
+            self.note_password()
         if node.tag == "script" and "math/tex" in node.source:
             node.traits = ("math",)
             return True
         return node.tag not in UNSEEN_TAGS or self.is_exception(node)
 
-    def heed_traits(self, node: Node, traits: Names) -> bool:
+    def heed_traits(self, node: Node, traits: Sequence[str]) -> bool:
         """Note what its attributes say, and tell whether they let it be seen."""
         is_table_part = node.tag in TABLE_PARTS or "table part" in traits
         if "spoken" in traits and not is_table_part and not self.is_in_cell():
@@ -2896,12 +2918,15 @@ class TreeBuilder(HTMLParser):
             return False
         is_hidden = "hidden" in traits and not (is_table_part and is_off_screen(node.style()))
         if is_hidden and node.tag != "main" and not self.can_be_opened(node):
-            self.document.found["hidden"].append(node)
+            self.document.hidden.append(node)
             if node.tag in CELLS and "visibility" in node.source:  # it still takes its column
                 self.open[-1].children.append(Node("td"))
             return False
-        for trait in {"tab", "tabpanel", "shrunk"}.intersection(traits):
-            self.document.found[trait].append(node)
+        self.document.has_shrunk_text |= "shrunk" in traits
+        if "tab" in traits:
+            self.tabs.append(node)
+        if "tabpanel" in traits:
+            self.panels.append(node)
         if "opener" in traits:
             self.note_opener(node)
         return True
@@ -2917,11 +2942,13 @@ class TreeBuilder(HTMLParser):
         is_reading = node.tag == "rt" and self.full_page  # elsewhere it would split the word that it stands over
         return is_label or is_reading or node.tag in ("xmp", "iframe") or node.has("shadowrootmode")
 
-    def note_password(self, node: Node) -> None:
+    def note_password(self) -> None:
         """A login box in a site's header or sidebar does not make a login page."""
         names = (f"{outer.tag} {outer.get('id')} {outer.get('class')}" for outer in self.open[:MAX_DEPTH])
-        is_aside = any(map(PAGE_MARGIN.search, names))
-        self.document.found["password aside" if is_aside else "password"].append(node)
+        if any(map(PAGE_MARGIN.search, names)):
+            self.document.asks_password_aside = True
+        else:
+            self.document.asks_password = True
 
     def note_opener(self, node: Node) -> None:
         names = list(map(node.get, OPENERS))
@@ -2944,10 +2971,10 @@ class TreeBuilder(HTMLParser):
         document = self.document
         self.spell(document.root, document.root)
         base = document.base(url)
-        for node in self.deadline.each(node for tag in EMBEDS for node in document.found[tag]):
+        for node in self.deadline.each(node for tag in EMBEDS for node in document.by_tag[tag]):
             mark_embed(node, base)
         show_hidden_page(document)
-        label_tabs(document.found["tab"], document.found["tabpanel"])
+        label_tabs(self.tabs, self.panels)
         return document
 
 
@@ -2984,11 +3011,11 @@ def show_hidden_page(document: Document) -> None:
     def size_of(node: Node) -> int:
         return latin_length(" ".join(node.text().split()))
 
-    node = max(document.found["hidden"], key=size_of, default=Node("div"))
+    node = max(document.hidden, key=size_of, default=Node("div"))
     is_page = "visibility" in node.source or node.find("h1", "main")  # with visibility, the layout keeps its place
     if is_page and size_of(node) > MIN_HIDDEN_PAGE and size_of(node) > 2 * size_of(document.root):
         document.root.children.append(node)
-        document.found["hidden"].remove(node)
+        document.hidden.remove(node)
 
 
 # All that follows the name is optional, so the pattern cannot fail and backtrack.
@@ -3025,9 +3052,10 @@ class QuickBuilder(TreeBuilder):
         return j
 
     def parse_starttag(self, i: int) -> int:
-        found: Any = START_TAG.match(self.rawdata, i)
+        found = START_TAG.match(self.rawdata, i)
+        assert found  # the pattern cannot fail at a <
         tag = found[1].lower()
-        end: int = found.end()
+        end = found.end()
         if tag in MAY_BE_RAW:
             self.start_raw(tag, found[2], end)
         else:
@@ -3151,7 +3179,7 @@ def list_markers(node: Node) -> dict[Node, str]:
     return markers
 
 
-def parts_in(node: Node, tags: Names) -> Iterator[Node]:
+def parts_in(node: Node, tags: Sequence[str]) -> Iterator[Node]:
     """A table's rows, or a row's cells, through whatever wraps them."""
     for child in node.elements():
         if child.tag in tags:
@@ -3306,7 +3334,7 @@ class Layout:
             self.add_run(run, box)
 
     def add_run(self, items: Items, box: Box) -> Block:
-        pieces: Texts = []
+        pieces: list[str] = []
         linked = gather_text(items, pieces)
         text = fold_space("".join(pieces)) if pieces else ""
         return self.add(Block(box, items, text, len(text) if box.link or linked > len(text) else linked))
@@ -3346,7 +3374,7 @@ CUES = {
     "slider": "carousel slider swiper slick slide owl",
     "form": "form search filter filters facet cart",
     "hidden": "hidden hide none invisible mobile",
-    "listing": "listing grid results products posts",
+    "lists": "listing grid results products posts",
     "teaser": "teaser teasers excerpt card cards thumb thumbnail",
     "intro": "intro lead standfirst summary abstract",
     "body": "content body entry prose markdown rich richtext",
@@ -3396,6 +3424,7 @@ TAG_FEATURES = {"p": "is_paragraph", "li": "is_item", "pre": "is_code", "table":
 TAG_FEATURES |= dict.fromkeys(HEADINGS, "is_heading")
 LITTLE_TEXT = 400  # With no more characters than this, look further, and suspect a shell or a wall.
 PROSE_FROM = 40  # What a block has beyond this many characters counts as prose.
+NO_HEADLINE = -1  # It stands before the first block, so that every block follows it.
 KEY_FACTS = 12  # A price within so many blocks of the headline is the page's own.
 CREDIT_LINE = 60  # In an article, a shorter stock line is a photo's credit or a pitch.
 SHORT_LINE = 200  # A price or a stock line has fewer characters than this.
@@ -3418,7 +3447,7 @@ comment              -1.17 -1.49      is_paragraph          0.50 -0.56      repe
 consent              -0.93 -1.12      is_table              0.43  0.49      review               -1.02 -0.33
 details               0.02  0.20      legal                -0.59 -0.53      sidebar              -0.60 -0.55
 dialog               -1.83 -1.65      links                -0.86 -1.20      slider               -1.12 -0.35
-ends_in_stop          0.04  0.44      listing               1.00  0.52      stock_line           -2.24 -3.34
+ends_in_stop          0.04  0.44      lists                 1.00  0.52      stock_line           -2.24 -3.34
 figure               -1.68 -1.40      menu                  0.15 -0.72      teaser                0.85  0.17
 footer               -1.66 -1.74      near_headline         0.39  1.93      thread               -0.09 -0.43
 form                 -1.79 -1.71      next_links           -0.36 -0.20      widget               -1.39 -0.79
@@ -3436,7 +3465,7 @@ def weight_table() -> dict[str, tuple[float, float]]:
     return {name: (float(poor), float(rich)) for name, poor, rich in rows}
 
 
-def cues_and_kind(node: Node) -> tuple[WordSet, str]:
+def cues_and_kind(node: Node) -> tuple[frozenset[str], str]:
     """Give an element's cues, and its kind: its tag with its first class, less any number."""
     names = [node.tag]
     kind = node.tag
@@ -3454,9 +3483,9 @@ def cues_and_kind(node: Node) -> tuple[WordSet, str]:
 
 
 def headline_of(blocks: Sequence[Block], title: str) -> int:
-    """Give the number of the block that is the page's headline, or -1. Some sites mark it up as no heading at all."""
+    """Give the number of the block that is the page's headline. Some sites mark it up as no heading at all."""
     title_words = set(title.lower().split())
-    best = -1
+    best = NO_HEADLINE
     best_likeness = 0.29
     for number, block in enumerate(blocks):
         tag = block.box.node.tag
@@ -3478,7 +3507,7 @@ def headline_of(blocks: Sequence[Block], title: str) -> int:
 
 
 @lru_cache(1024)
-def importance(cues: WordSet) -> float:
+def importance(cues: frozenset[str]) -> float:
     """Give how much a block with these cues counts when the page as a whole is measured."""
     if not cues.isdisjoint(ASIDE):
         return 0.1
@@ -3533,7 +3562,7 @@ class Survey:
         self.links = [block.linked / len(block.text) for block in blocks]
         self.link_sizes = Tally(map(mul, self.sizes.each, self.links))
         self.headline = headline_of(blocks, title)
-        self.cued_boxes: list[tuple[Box, WordSet]] = []  # Each has cues of its own.
+        self.cued_boxes: list[tuple[Box, frozenset[str]]] = []  # Each has cues of its own.
         places = self.place_boxes()
         self.cues, self.paths = zip(*[places[block.box] for block in blocks])
         self.groups = list(numbers_by_key(self.paths).values())
@@ -3552,9 +3581,9 @@ class Survey:
         self.richness = math.log(1 + min(self.prose.total, 8000) / 200, 41)  # It runs from 0 to 1.
         self.lead = max(self.groups, key=self.claim_to_lead)  # In an article, this group is the paragraphs.
 
-    def place_boxes(self) -> dict[Box | None, tuple[WordSet, int]]:
+    def place_boxes(self) -> dict[Box | None, tuple[frozenset[str], int]]:
         """Give each box its own and its ancestors' cues, and a hash of its path of tags and classes."""
-        places: dict[Box | None, tuple[WordSet, int]] = {None: (frozenset(), 0)}
+        places: dict[Box | None, tuple[frozenset[str], int]] = {None: (frozenset(), 0)}
         known = {}  # A page repeats its start tags a lot.
         for box in self.boxes:
             start_tag = box.node.tag + box.node.source
@@ -3568,7 +3597,7 @@ class Survey:
             places[box] = (cues, hash((path, kind)))
         return places
 
-    def is_frame(self, box: Box, cues: WordSet) -> bool:
+    def is_frame(self, box: Box, cues: frozenset[str]) -> bool:
         """Tell whether a box frames the content, so that a class such as has-sidebar says nothing of what is inside."""
         share = self.sizes.in_box(box) / self.sizes.total
         if share <= 0.15:
@@ -3577,14 +3606,14 @@ class Survey:
             return True
         if box.node.tag in ("nav", "footer", "aside") or not cues.isdisjoint(("consent", "dialog", "comment")):
             return False
-        return share > (0.85 if self.headline >= 0 else 0.5)
+        return share > (0.85 if self.headline != NO_HEADLINE else 0.5)
 
     def lives_on_comments(self, prose: list[float]) -> bool:
         """Tell whether the page has comments, and besides them only little prose or a question."""
         comments = ["comment" in cues and "form" not in cues for cues in self.cues]
         if self.is_article or self.is_product or not any(compress(prose, comments)):
             return False
-        asks = self.headline >= 0 and self.blocks[self.headline].text.endswith(QUESTION_MARKS)
+        asks = self.headline != NO_HEADLINE and self.blocks[self.headline].text.endswith(QUESTION_MARKS)
         return asks or sum(compress(prose, map(ASIDE.isdisjoint, self.cues))) < 1500
 
     def claim_to_lead(self, group: list[int]) -> float:
@@ -3600,10 +3629,10 @@ class Survey:
         large = (box for box in self.boxes if self.text.in_box(box) > 0.25 * self.text.total)
         return [box for box in large if mark in (box.node.tag, box.node.get("role"))]
 
-    def smallest_box(self, tally: Tally, amount: float, around: int = -1) -> range:
-        """Give the blocks of the smallest box that holds this amount, and the block `around` unless that is -1."""
+    def smallest_box(self, tally: Tally, amount: float, headline: int = NO_HEADLINE) -> range:
+        """Give the blocks of the smallest box that holds this amount, and any headline that is given."""
         for box in reversed(self.boxes):
-            if box.end - box.first > 1 and (around < 0 or box.first <= around < box.end):
+            if box.end - box.first > 1 and (headline == NO_HEADLINE or box.first <= headline < box.end):
                 if tally.in_box(box) >= amount:
                     return range(box.first, box.end)
         return range(len(self.blocks))
@@ -3621,13 +3650,13 @@ def features_of_places(survey: Survey) -> Iterator[Finding]:
         "article": survey.is_article and not survey.is_thread,
         "thread": survey.is_thread,
         "product": survey.is_product,
-        "no_headline": survey.headline < 0,
+        "no_headline": survey.headline == NO_HEADLINE,
     }
     yield page, range(count)
     yield {"in_core": 1}, survey.smallest_box(prose, 0.6 * prose.total)
     yield {"in_wide_core": 1}, survey.smallest_box(prose, 0.9 * prose.total)
     yield {"after_lead": lead_share}, range(survey.lead[-1] + 1, count)
-    if survey.headline >= 0:
+    if survey.headline != NO_HEADLINE:
         yield {"before_headline": 1}, range(survey.headline)
     for mark in ("main", "article"):
         if marked := survey.marked(mark):
@@ -3667,7 +3696,7 @@ def features_of_blocks(survey: Survey) -> Iterator[Finding]:
         seen.add(text)
         if is_stock_line(text):
             features["stock_line"] = 1
-        if 0 <= headline < number:
+        if NO_HEADLINE < headline < number:
             features["near_headline"] = 1 / (1 + (text_before[number] - text_before[headline]) / 1500)
         yield features, [number]
 
@@ -3791,7 +3820,7 @@ def main_content(survey: Survey) -> Kept:
     foreign = foreign_blocks(survey, found, area)
     for number in sure_blocks(survey):
         kept[number] |= number not in foreign
-    if survey.headline >= 0:
+    if survey.headline != NO_HEADLINE:
         kept[survey.headline] = True
     fill_in(survey, kept, area, foreign)
     for number in reversed(range(len(kept) - 1)):  # A text keeps its heading.
@@ -3833,11 +3862,11 @@ class TextWriter:
 
     def __init__(self, deadline: Deadline):
         self.deadline = deadline
-        self.pieces: Texts = []
+        self.pieces: list[str] = []
         self.size = 0
         self.headings: list[Heading] = []
         self.anchors: dict[str, int] = {}
-        self.names: Texts = []  # anchors that wait for the next text
+        self.names: list[str] = []  # anchors that wait for the next text
         self.margins: dict[Box | None, str] = {None: ""}  # what starts each line inside a box that has been entered
         self.markers: dict[Node, str] = {}
         self.last_margin = ""
@@ -3912,7 +3941,7 @@ class TextWriter:
     def code(self, block: Block) -> str:
         return block.text
 
-    def table(self, rows: list[Texts]) -> str:
+    def table(self, rows: list[list[str]]) -> str:
         return "\n".join("\t".join(cell.replace("\n", " ") for cell in row) for row in rows)
 
     def inline(self, items: Items) -> str:
@@ -4000,7 +4029,7 @@ def escaped(text: str, is_label: bool = False) -> str:
     return text
 
 
-def safe_emphasis(found: RegexMatch) -> str:
+def safe_emphasis(found: re.Match[str]) -> str:
     """Keep emphasis only around whole words. Elsewhere the stars might not parse."""
     return found[0] if MAY_BE_EMPHASIZED.match(found.string, found.start()) else found[2]
 
@@ -4050,9 +4079,9 @@ class MarkdownWriter(TextWriter):
         self.converter.emphasis_mark = "*"
         self.url = without_fragment(url)
         self.base = base
-        self.addresses: Lookup = {}
+        self.addresses: dict[str, str] = {}
         self.address_room = 2 * MAX_DOWNLOAD  # a long <base> could else blow a small page up
-        self.written: set[Pair] = set()  # links, with their words: a repeat needs no address
+        self.written: set[tuple[str, str]] = set()  # links, with their words: a repeat needs no address
         self.last_card: Node | None = None
         self.needs_pictures = False  # whether the block is a sentence or a formula, in which any picture leaves a mark
 
@@ -4060,7 +4089,7 @@ class MarkdownWriter(TextWriter):
         fence = backticks(block.text, 3)
         return f"{fence}{code_language(block.box)}\n{block.text}\n{fence}" if block.text else ""
 
-    def table(self, rows: list[Texts]) -> str:
+    def table(self, rows: list[list[str]]) -> str:
         lines = [[cell.replace("\n\n", "\n").replace("\n", "<br>").replace("|", r"\|") for cell in row] for row in rows]
         lines.insert(1, ["---"] * len(rows[0]))
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -4096,7 +4125,7 @@ class MarkdownWriter(TextWriter):
             markdown = markdown.replace(shield, sign)
         return markdown
 
-    def emphasis(self, found: RegexMatch) -> str:
+    def emphasis(self, found: re.Match[str]) -> str:
         return self.convert("b" if found[1] == EMPHASIS["b"] else "i", found[2])
 
     def markdown(self, items: Items, is_label: bool = False) -> str:
@@ -4241,17 +4270,18 @@ def declared_codec(body: bytes, content_type: str) -> str:
     return "utf-8" if codec.startswith("utf-16") else codec  # we could read the label, so the page is not UTF-16
 
 
-def guessed_codec(body: bytes) -> Any:
+def guessed_codec(body: bytes) -> str | None:
     """By whichever detector came with requests. It is shown no bare markup, which fits every codec alike."""
     sample = b"\n".join(line for line in body.replace(b"<", b"\n").splitlines() if not line.isascii())
     with suppress(WebSearchError):
         guesses = imported("charset_normalizer").from_bytes(sample, cp_isolation=LEGACY_CODECS.split(), threshold=0.1)
-        likely = [codec for guess in guesses for codec in guess.could_be_from_charset]
+        likely: list[str] = [codec for guess in guesses for codec in guess.could_be_from_charset]
         return "cp1252" if "cp1252" in likely or not likely else likely[0]  # the web's default, wherever it fits
-    return imported("requests").compat.chardet.detect(sample)["encoding"]
+    encoding: str | None = imported("requests").compat.chardet.detect(sample)["encoding"]
+    return encoding
 
 
-def decode(body: bytes, content_type: str, notes: Texts) -> str:
+def decode(body: bytes, content_type: str, notes: list[str]) -> str:
     """Text in its declared encoding, else in UTF-8, else in one that is guessed and named in `notes`."""
     if not (codec := declared_codec(body, content_type)):
         text = body.decode("utf-8", "replace")
@@ -4392,7 +4422,7 @@ class Package:
         """A part's root. An absent part, named '', has an empty one."""
         return parse_xml((part and self.read(part)) or b"<absent/>", self.deadline)
 
-    def relations(self, part: str) -> Lookup:
+    def relations(self, part: str) -> dict[str, str]:
         """Where a part's relationships lead, by their id, and by their type for the first of each."""
         folder, _, name = part.rpartition("/")
         targets = {}
@@ -4440,7 +4470,7 @@ def next_label(counts: Counts, levels: Mapping[int, Level], depth: int) -> str:
     for deeper in [other for other in counts if other > depth]:
         del counts[deeper]
 
-    def number(found: RegexMatch) -> str:
+    def number(found: re.Match[str]) -> str:
         outer = levels.get(int(found[1]) - 1, Level())
         count = counts.setdefault(int(found[1]) - 1, outer.start)  # a level that was skipped counts once it is shown
         return list_label(count, "1" if level.is_legal else outer.style).zfill(len(outer.style))
@@ -4494,8 +4524,8 @@ def add_item(items: Items, item: Item) -> None:
 
 
 class XmlReader:
-    DROPPED: WordSet = frozenset()
-    SIGNS: Lookup = {}  # elements that stand for a character
+    DROPPED: frozenset[str] = frozenset()
+    SIGNS: dict[str, str] = {}  # elements that stand for a character
     HAS_BARE_TEXT = False  # whether text stands between elements, or only in those made for it
 
     def __init__(self, package: Package):
@@ -4504,8 +4534,11 @@ class XmlReader:
         self.deadline = package.deadline
         self.converted = 0  # elements; a repeated one counts each time
         self.footnotes: Items = []
-        self.notes: Texts = []  # what we have to say of the file
+        self.notes: list[str] = []  # what we have to say of the file
         self.counts: dict[object, Counts] = defaultdict(dict)  # for each list
+
+    def read(self) -> Document:
+        raise NotImplementedError
 
     def convert(self, xml: Element) -> Items:
         self.converted += 1
@@ -4533,11 +4566,25 @@ class XmlReader:
 
 
 # The number formats that a workbook uses without defining them. All dates are written alike, so one code serves.
-BUILT_IN_FORMATS = by_word({
-    "0": "1", "0.00": "2", "#,##0": "3 37 38", "#,##0.00": "4 39 40", "0%": "9", "0.00%": "10", "$#,##0": "5 6",
-    "$#,##0.00": "7 8 44", "ymd h": "22", "[h]": "46", "h s.0": "47", "h": "18 19 20 21 32 33 34 35 45",
-    "ymd": "14 15 16 17 27 28 29 30 31 36 50 51 52 53 54 55 56 57 58",
-})  # fmt: skip
+BUILT_IN_FORMATS = {
+    str(number): code
+    for code, numbers in {
+        "0": [1],
+        "0.00": [2],
+        "#,##0": [3, 37, 38],
+        "#,##0.00": [4, 39, 40],
+        "0%": [9],
+        "0.00%": [10],
+        "$#,##0": [5, 6],
+        "$#,##0.00": [7, 8, 44],
+        "ymd": [*range(14, 18), *range(27, 32), 36, *range(50, 59)],
+        "ymd h": [22],
+        "h": [*range(18, 22), *range(32, 36), 45],
+        "[h]": [46],
+        "h s.0": [47],
+    }.items()
+    for number in numbers
+}
 # In a format: quoted text, an escaped sign, a currency, padding, a colour or condition, a run of digits, or one sign.
 FORMAT_PART = pattern(
     r'(?i)"([^"]*)"|\\(.)|\[\$([^]-]*)[^]]*\]|[_*].|\[(?![hms]+\])[^]]*\]|([#0?][#0?,.]*|\.[#0?]+|general)|(.)'
@@ -4575,7 +4622,7 @@ def digits(number: float, places: str) -> str:
 
 
 @lru_cache(1000)
-def format_parts(section: str) -> tuple[list[Names], str]:
+def format_parts(section: str) -> tuple[list[Sequence[str]], str]:
     """A section's parts, and its unquoted signs."""
     parts = FORMAT_PART.findall(GROUPING_SIGN.sub(",", section))
     return parts, "".join([part[4] or part[3][:1] for part in parts]).lower().replace("g", "")
@@ -4828,7 +4875,7 @@ class WordReader(OpenXmlReader):
         self.levels = cache(self.read_levels)
         self.styled = cache(self.read_style)
         self.inherited: dict[str, Element] = {}  # what the style of the paragraph being read says of its runs
-        self.fields: Texts = []  # the code of each open field; it ends in a newline once its result has begun
+        self.fields: list[str] = []  # the code of each open field; it ends in a newline once its result has begun
         self.bodies = {
             (note.tag, attribute(note, "id")): (self.links[kind], note)
             for kind in ("footnotes", "endnotes")
@@ -5143,7 +5190,7 @@ class OpenDocumentReader(XmlReader):
             items += [element("p", [text]) for text in dict.fromkeys(plain_text(self.inside(xml)) for xml in margins)]
         return self.package.document(items, self.package.names.get("meta.xml", ""))
 
-    def read_properties(self, name: str) -> Lookup:
+    def read_properties(self, name: str) -> dict[str, str]:
         """A style's properties, with those that it inherits, and under "name" all the names in its line."""
         found = defaultdict(str, name="")
         for _ in range(20):  # styles may be based on each other in a ring
@@ -6017,7 +6064,7 @@ class Reading(NamedTuple):
     options: FetchOptions
     deadline: Deadline
     pdfs: PdfWorker
-    notes: Texts  # what a reader has to say of it
+    notes: list[str]  # what a reader has to say of it
 
     def text(self) -> str:
         text = decode(self.response.body, self.response.header("content-type"), self.notes)
@@ -6026,7 +6073,7 @@ class Reading(NamedTuple):
 
 def date_of(document: Document) -> str:
     """The day of publication, where the page states it. A lone <time> counts; one of many may be anything's."""
-    times = document.found["time"]
+    times = document.by_tag["time"]
     marked = [node for node in times if len(times) == 1 or PUBLICATION.search(node.source)]
     stated = [document.meta(*DATE_METAS.split()), document.record("datePublished")]
     stated += [node.get("datetime") for node in marked]
@@ -6037,12 +6084,12 @@ def date_of(document: Document) -> str:
 def obstacle_in(document: Document, words: str) -> str:
     """What stands in place of the content, on a page that shows next to nothing: `words`."""
     html = document.html
-    scripted = any("json" not in node.source and "math/tex" not in node.source for node in document.found["script"])
-    evidence = html if not words else " ".join([words, *(node.text() for node in document.found["title"])])
-    if (scripted or document.found["input"]) and len(html) < 4 * CHUNK and CHALLENGE.search(evidence):
+    scripted = any("json" not in node.source and "math/tex" not in node.source for node in document.by_tag["script"])
+    evidence = html if not words else " ".join([words, *(node.text() for node in document.by_tag["title"])])
+    if (scripted or document.by_tag["input"]) and len(html) < 4 * CHUNK and CHALLENGE.search(evidence):
         return "challenge"
     is_bare = latin_length(words) < FEW_WORDS
-    if document.found["password"] or (document.found["password aside"] and not words):
+    if document.asks_password or (document.asks_password_aside and not words):
         if is_bare or SIGN_IN.search(evidence):
             return "login"
     rest = " ".join(line for line in words.split("\n") if not ASKS_FOR_SCRIPTS.search(line))
@@ -6082,14 +6129,14 @@ def omissions(document: Document, layout: Layout, kept: Kept, lacks_text: bool) 
     whole = sum([len(block.text) + 1 for block in layout.blocks]) + in_menus
     if lacks_text or whole > 1.5 * shown + LITTLE_TEXT:
         yield f"Main content only: {100 * shown // whole}% of the page's text. full_page=true shows the rest."
-    if document.found["shrunk"] or any(map(Node.has_text, document.found["hidden"])):
+    if document.has_shrunk_text or any(map(Node.has_text, document.hidden)):
         yield "Text that is hidden from readers was left out."
 
 
 def write_page(document: Document, url: str, options: FetchOptions, deadline: Deadline) -> Page:
     layout = Layout(document, deadline)
     headline = next((block.text for block in layout.blocks if block.box.node.tag == "h1"), "")
-    language = next((node.get("lang") for node in document.found["html"]), "")
+    language = next((node.get("lang") for node in document.by_tag["html"]), "")
     page = Page(url, document.title or one_line(headline), document.html, document.day, language=one_line(language, 20))
     if options.format == "html" and document.html:
         return page
@@ -6110,7 +6157,7 @@ def write_page(document: Document, url: str, options: FetchOptions, deadline: De
 
 def web_document(html: str, url: str, options: FetchOptions, deadline: Deadline) -> Document:
     document = parse_html(html, url, deadline, options)
-    named = next((node.text() for node in document.found["title"] if node.text().strip()), "")
+    named = next((node.text() for node in document.by_tag["title"] if node.text().strip()), "")
     document.title = one_line(named or document.meta("og:title"))
     document.day = date_of(document)
     return document
@@ -6146,7 +6193,7 @@ def body_start(page: Page) -> int:
     return front.end() if front else 0
 
 
-def listings(text: str, start: int, end: int) -> Iterator[tuple[RegexMatch, int]]:
+def listings(text: str, start: int, end: int) -> Iterator[tuple[re.Match[str], int]]:
     """The opening fence of each listing in a stretch of Markdown, and where it ends: past `end` if it stays open."""
     if text.find("```", start, end) < 0 and text.find("~~~", start, end) < 0:  # a quick look first
         return
@@ -6242,12 +6289,11 @@ def read_notebook(reading: Reading) -> Page:
     return text_page("\n\n".join(parts), reading.response.url, reading.deadline)
 
 
-def mail_header(message: Any, name: str, notes: Texts) -> str:
+def mail_header(value: str | Header, notes: list[str]) -> str:
     """A header's words, decoded as bodies are. Addresses are not parsed, so none can be malformed."""
     from email.errors import HeaderParseError
     from email.header import decode_header
 
-    value = message.get(name, "")
     with suppress(HeaderParseError):
         pieces = decode_header(value[:5000] if isinstance(value, str) else value)
         value = "".join(
@@ -6256,25 +6302,30 @@ def mail_header(message: Any, name: str, notes: Texts) -> str:
     return one_line(str(value), 5000)
 
 
-def mail_parts(part: Any, reading: Reading) -> Items:
+def mail_text(part: Message, notes: list[str]) -> str:
+    body = part.get_payload(decode=True)
+    return decode(body, str(part["content-type"]), notes) if isinstance(body, bytes) else ""
+
+
+def mail_parts(part: Message, reading: Reading) -> Items:
     """A message's headers, the text of every part that is shown in line, and the name of every other."""
     items = []
     for name in ("Subject", "From", "To", "Cc", "Date"):
         if name in part:
-            items += paragraph([f"{name}: {mail_header(part, name, reading.notes)}"])
+            items += paragraph([f"{name}: {mail_header(part[name], reading.notes)}"])
     if part.is_multipart():
         inner = [
             (other.get_content_type(), mail_parts(other, reading))
-            for other in reading.deadline.each(part.get_payload())
+            for other in reading.deadline.each(as_list(part.get_payload()))
         ]
         if part.get_content_subtype() != "alternative":
             return items + [item for _, shown in inner for item in shown]
         texts = [shown for media, shown in inner if media != "text/calendar" and plain_text(shown)]
         return items + (texts or [inner[-1][1]])[-1]  # the richest comes last
     if part.get_content_maintype() not in ("text", "multipart") or part.get_content_disposition() == "attachment":
-        name = mail_header({"": part.get_filename(part.get_content_type())}, "", reading.notes)
+        name = mail_header(part.get_filename(part.get_content_type()), reading.notes)
         return items + paragraph([f"Attached, not read: {name}"])
-    text = visible(decode(part.get_payload(decode=True), str(part["content-type"]), reading.notes).replace("\r", ""))
+    text = visible(mail_text(part, reading.notes).replace("\r", ""))
     is_html = part.get_content_subtype() == "html"
     return [
         *items,
@@ -6288,13 +6339,13 @@ def read_mail(reading: Reading) -> Document:
 
     with damaged_by(RecursionError):
         message = email.message_from_bytes(reading.response.body.removeprefix(codecs.BOM_UTF8))
-        pages: list[Any] = [part for part in message.walk() if part.get_content_type() == "text/html"]
+        pages = [part for part in message.walk() if part.get_content_type() == "text/html"]
     if "to" in message or not pages or "content-location" not in pages[0]:
-        subject = mail_header(message, "Subject", reading.notes)
+        subject = mail_header(message.get("Subject", ""), reading.notes)
         return Document(mail_parts(message, reading), one_line(subject), parse_day(str(message["date"])))
-    html = "".join(decode(page.get_payload(decode=True), str(page["content-type"]), reading.notes) for page in pages)
+    html = "".join(mail_text(page, reading.notes) for page in pages)
     document = web_document(html, reading.response.url, reading.options, reading.deadline)
-    document.found["base"].append(element("base", href=pages[0]["content-location"]))
+    document.by_tag["base"].append(element("base", href=pages[0]["content-location"]))
     return document
 
 
@@ -6317,13 +6368,13 @@ def read_book(reading: Reading) -> Document:
             raise locked()
         reading.deadline.reserve(20 * len(data := package.read(name)))
         chapter = parse_html(decode(data, "", reading.notes), "", reading.deadline)
-        for link in (link for link in chapter.found["a"] if ":" not in link.get("href")):
+        for link in (link for link in chapter.by_tag["a"] if ":" not in link.get("href")):
             link.tag = "span"  # it leads into the zip
         chapters.append(chapter.root)
     return package.document(chapters, part)
 
 
-def read_office(reader: Callable[[Package], Any], reading: Reading) -> Any:
+def read_office(reader: type[XmlReader], reading: Reading) -> Document:
     with damaged_by(RecursionError):  # no program nests elements that deep
         office = reader(Package(reading.response.body, reading.deadline))
         document = office.read()
@@ -6558,7 +6609,7 @@ def behind_html_label(body: bytes, head: str) -> str:
     return "text/plain" if b"<" not in body and "\n" in head.strip() else "text/html"
 
 
-def read_with(function: Callable[[bytes], str], reading: Reading) -> Any:
+def read_with(function: Callable[[bytes], str], reading: Reading) -> Document | Page:
     """A caller's own reader gives Markdown or HTML."""
     try:
         text = well_formed(function(reading.response.body))
@@ -6625,7 +6676,7 @@ class Converter:
         return Reader(partial(read_with, function)) if function else None
 
     def convert(
-        self, response: Response, options: FetchOptions, job: Deadline, media: str = ""
+        self, response: Response, options: FetchOptions, deadline: Deadline, media: str = ""
     ) -> tuple[Page, Document]:
         """The page, and the tree that it was written from, which is empty for text."""
         media = media or media_type(response)
@@ -6633,12 +6684,12 @@ class Converter:
         if not reader:
             described = f"{untrusted(label_of(response) or 'no label', 60)}, {len(response.body):,} bytes"
             raise WebSearchError("unreadable", f"This is not text, a document or an image that we read ({described}).")
-        job.reserve(reader.memory * len(response.body))
-        reading = Reading(response, options, job, self.pdfs, [])
+        deadline.reserve(reader.memory * len(response.body))
+        reading = Reading(response, options, deadline, self.pdfs, [])
         try:
             with reporting_bugs():
                 made = reader.read(reading)
-                page = made if isinstance(made, Page) else write_page(made, response.url, options, job)
+                page = made if isinstance(made, Page) else write_page(made, response.url, options, deadline)
         except WebSearchError as error:
             raise error.saying(self.config.mask(error.message)) from None
         if response.has_login:  # links may come from a file's own parts, or from a redirect
@@ -6713,7 +6764,7 @@ LETTERS_AND_FIGURE = pattern(r"[^\W\d]+ \d\w*|\d+ [^\W\d]+")
 LONE_HEADING = pattern(r"(?:\W{3,200}\n)?.*(?:\n[^\w\s]{3,})?\s*")  # with any line above and below it
 
 
-def words_of(text: str) -> Texts:
+def words_of(text: str) -> list[str]:
     text = text.casefold()
     if "+" in text or "#" in text:
         for spelling, sign in SIGNS_IN_NAMES.items():
@@ -6724,7 +6775,7 @@ def words_of(text: str) -> Texts:
     return text.translate(ASCII_WORDS).split()
 
 
-def literals_in(text: str) -> Texts:
+def literals_in(text: str) -> list[str]:
     return [literal.strip("`") for literal in LITERAL.findall(text.lower())]
 
 
@@ -6741,7 +6792,7 @@ def name_of(text: str) -> str:
     return "".join(words_of(text))
 
 
-def names_of_anchor(anchor: str) -> Texts:
+def names_of_anchor(anchor: str) -> list[str]:
     """os.path.join is also known as path.join and join, and guc-max-wal-size as max_wal_size."""
     parts = NAME_PART.findall(anchor.lower())[-5:]
     parts = [part if part.isascii() and part.isalnum() else name_of(part) for part in parts]
@@ -6793,7 +6844,7 @@ class Wording:
         return not is_excluded and all(f" {phrase} " in line for phrase in self.required)
 
 
-def as_phrases(texts: Iterable[str]) -> Texts:
+def as_phrases(texts: Iterable[str]) -> list[str]:
     return [" ".join(words) for text in islice(texts, MAX_PHRASE) if (words := words_of(text))]
 
 
@@ -6892,7 +6943,7 @@ def boundary(text: str, start: int, limit: int) -> int:
     return max(limit, start + 1)
 
 
-def open_fence(text: str, start: int, end: int) -> RegexMatch | None:
+def open_fence(text: str, start: int, end: int) -> re.Match[str] | None:
     """The fence of the listing that is open at `end`, if none is at `start`."""
     return next((fence for fence, stop in listings(text, start, end) if stop > end), None)
 
@@ -6940,11 +6991,11 @@ TABLE_ROWS = pattern(r"(?:\| (?!--- ).*(?:\n+|\Z))+")  # without their header
 LIST_ENTRY = pattern(r"(?m)^ *(?:-|\d+\.) (.*)")
 
 
-def word_lines(page: Page, spans: Sequence[Span], deadline: Deadline) -> Texts:
+def word_lines(page: Page, spans: Sequence[Span], deadline: Deadline) -> list[str]:
     """List items that repeat a heading are the page's table of contents, and count for nothing."""
     headings = {name_of(heading.text) for heading in deadline.each(page.headings)}
 
-    def unless_contents(entry: RegexMatch) -> str:
+    def unless_contents(entry: re.Match[str]) -> str:
         return "" if len(entry[1]) < 200 and name_of(LINK_TARGET.sub("]", entry[1])) in headings else entry[0]
 
     texts = (page.content[start:end] for start, end in deadline.each(spans))
@@ -6990,7 +7041,7 @@ def text_end(page: Page, start: int, end: int) -> int:
     return end
 
 
-def fence_at(page: Page, position: int) -> RegexMatch | None:
+def fence_at(page: Page, position: int) -> re.Match[str] | None:
     """Plain text has no fences, and a heading never stands inside one."""
     count = bisect_right(page.headings, (position, TERM + 1))
     is_plain = page.media_type in ("text/plain", "application/pdf", "application/json")
@@ -7102,7 +7153,7 @@ class Ranking:
     def text(self, number: int) -> str:
         return self.page.content[slice(*self.spans[number])]
 
-    def rows(self, start: int, end: int) -> Texts:
+    def rows(self, start: int, end: int) -> list[str]:
         """Those rows of a long table that match. Text of any other kind is one row."""
         text = self.page.content[start:end]
         rows = text.splitlines(keepends=True)
@@ -7172,10 +7223,12 @@ class Found(NamedTuple):
     skip: int = 0  # how many of the best to pass over, to get those that follow; 0 if none do
 
 
-def best_passages(page: Page, queries: Names, budget: int, job: Deadline, skip: int = 0, start: int = 0) -> Found:
-    job.reserve(4 * sys.getsizeof(page.content) + 500 * len(page.headings))
-    spans = split_passages(page, job)
-    lines = WordLines(dict(enumerate(word_lines(page, spans, job))), job)
+def best_passages(
+    page: Page, queries: Sequence[str], budget: int, deadline: Deadline, skip: int = 0, start: int = 0
+) -> Found:
+    deadline.reserve(4 * sys.getsizeof(page.content) + 500 * len(page.headings))
+    spans = split_passages(page, deadline)
+    lines = WordLines(dict(enumerate(word_lines(page, spans, deadline))), deadline)
     wordings = [Wording(query, lambda term: bool(lines.holders(f" {term} "))) for query in queries]
     ranking = Ranking(page, spans, lines, wordings, start=start)
     ranked = ranking.best
@@ -7191,7 +7244,7 @@ def best_passages(page: Page, queries: Names, budget: int, job: Deadline, skip: 
     )
 
 
-def checked_queries(query: object, also: Any = ()) -> Texts:
+def checked_queries(query: object, also: object = ()) -> list[str]:
     """A query, and then its other wordings."""
     queries = [query, *filter(None, listed(also))][: 1 + MAX_WORDINGS]
     if not all(isinstance(text, str) and len(text) <= MAX_QUERY for text in queries):
@@ -7199,7 +7252,7 @@ def checked_queries(query: object, also: Any = ()) -> Texts:
     return [visible(well_formed(str(text))) for text in queries]
 
 
-def passages(page: Page, query: str, max_length: int = 4000, *, also: Names = ()) -> list[Passage]:
+def passages(page: Page, query: str, max_length: int = 4000, *, also: Sequence[str] = ()) -> list[Passage]:
     """The passages of a page that best answer a query, in page order. Empty if no word of the query is there."""
     if not isinstance(page, Page) or not isinstance(max_length, int) or max_length < 1:
         raise WebSearchError("invalid", "passages takes a Page, the query as text, and a max_length from 1 up.")
@@ -7234,25 +7287,25 @@ class Query(NamedTuple):
 
     text: str
     limit: int = 8
-    include: Names = ()
-    exclude: Names = ()
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
     recency: str = "any"
     language: str = ""  # a BCP 47 tag
     type: str = "auto"
     livecrawl: str = "fallback"
     is_last_resort: bool = True  # no other provider could answer, so a retry is worth its wait
-    also: Names = ()  # other wordings of the text
+    also: Sequence[str] = ()  # other wordings of the text
     is_limit_chosen: bool = True  # else weak hits need not fill it
-    is_listing: bool = False  # it had site: and no words
+    is_site_alone: bool = False  # it had site: and no words
     has_room: bool = True  # the reply can hold a short page whole
     field: str = "summary"  # for DeepSeek: which of a hit's texts is wanted,
-    extras: tuple[Pair, ...] = ()  # and further fields of the request
+    extras: tuple[tuple[str, str], ...] = ()  # and further fields of the request
 
     def since(self) -> str:
         days = RECENCY_DAYS[self.recency]
         return time.strftime("%Y-%m-%d", time.gmtime(time.time() - days * 86400)) if days else ""
 
-    def operators(self) -> Texts:
+    def operators(self) -> list[str]:
         wanted = " OR ".join(f"site:{domain}" for domain in self.include)
         return [*filter(None, [wanted]), *(f"-site:{domain}" for domain in self.exclude)]
 
@@ -7304,12 +7357,12 @@ def clean_language(tag: str) -> str:
     return "-".join(filter(None, [language_code.lower(), script.title(), region.upper()]))
 
 
-def make_query(text: str, limit: int, include: Any = (), exclude: Any = (), also: Any = ()) -> Query:
+def make_query(text: str, limit: int, include: object = (), exclude: object = (), also: object = ()) -> Query:
     if not isinstance(limit, int) or limit < 1:
         raise WebSearchError("invalid", f"The number of results must be a whole number from 1 up, not {limit!r}.")
     domains = {"": list(read_list(include)), "-": list(read_list(exclude))}
 
-    def take_operator(found: RegexMatch) -> str:
+    def take_operator(found: re.Match[str]) -> str:
         domains[found["sign"] or ""] += read_list(found["domain"])
         return found["phrase"] or ""
 
@@ -7320,10 +7373,10 @@ def make_query(text: str, limit: int, include: Any = (), exclude: Any = (), also
     wanted, unwanted = (tuple(dict.fromkeys(map(clean_domain, domains[sign]))) for sign in ("", "-"))
     if not words and not wanted:
         raise WebSearchError("invalid", "query is empty. Give the words to search for.")
-    return Query(words or " ".join(wanted), limit, wanted, unwanted, also=tuple(others), is_listing=not words)
+    return Query(words or " ".join(wanted), limit, wanted, unwanted, also=tuple(others), is_site_alone=not words)
 
 
-def fit_query(text: str, operators: Names, limit: int, max_words: int = MAX_QUERY) -> str:
+def fit_query(text: str, operators: Sequence[str], limit: int, max_words: int = MAX_QUERY) -> str:
     """Shorten the words, and keep the operators while they leave room. Domains are enforced again afterwards."""
     tail = ""
     for operator in operators:
@@ -7340,7 +7393,7 @@ def with_parameters(url: str, **parameters: object) -> str:
     return urlunsplit(parts._replace(query=urlencode(merged)))
 
 
-def bearer(key: str) -> Lookup:
+def bearer(key: str) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
@@ -7401,9 +7454,10 @@ def text_at(row: Any, paths: str) -> str:
     return ""
 
 
-def hit_of(fields: Iterable[Any]) -> SearchResult:
+def hit_of(fields: Iterable[str]) -> SearchResult:
     """A hit from its title, URL, snippet and date."""
-    return SearchResult(*fields)
+    title, url, snippet, day = fields
+    return SearchResult(title, url, snippet, day)
 
 
 def hits_at(data: Any, path: str, snippet: str, day: str, title: str = "title", url: str = "url") -> Results:
@@ -7427,11 +7481,11 @@ def event_data(stream: bytes) -> Iterator[bytes]:
             data = []
 
 
-def strip_markup(text: str, tags: WordSet) -> str:
+def strip_markup(text: str, tags: frozenset[str]) -> str:
     """For a field that is HTML. A tag is markup if it is closed somewhere and is not quoted as code: Vec<U> stays."""
     closed = tags.intersection(END_TAG.findall(text.lower()))
 
-    def replacement(found: RegexMatch) -> str:
+    def replacement(found: re.Match[str]) -> str:
         name = (found[1] or "").lower()
         is_void = "p" in tags and (name == "br" or (name == "img" and "=" in found[0]))
         if is_void or (name in closed and name in BLOCK_TAGS):
@@ -7443,7 +7497,7 @@ def strip_markup(text: str, tags: WordSet) -> str:
     return unescape_closed(MARKUP.sub(replacement, text))
 
 
-def without_markup(hits: Iterable[SearchResult], tags: WordSet = MARKUP_TAGS) -> Results:
+def without_markup(hits: Iterable[SearchResult], tags: frozenset[str] = MARKUP_TAGS) -> Results:
     return Results(h._replace(title=strip_markup(h.title, tags), snippet=strip_markup(h.snippet, tags)) for h in hits)
 
 
@@ -7478,7 +7532,7 @@ class Provider:
         if needed and not getattr(config, needed):
             raise bad_setting(needed, f"must be set, since --providers names {self.name}")
 
-    def find(self, query: Query, session: str, job: Deadline) -> Results:
+    def find(self, query: Query, session: str, deadline: Deadline) -> Results:
         raise NotImplementedError
 
     def place(self) -> str:
@@ -7489,9 +7543,9 @@ class Provider:
         """What a model should know of it before asking, in at most `room` characters."""
         return ""
 
-    def call(self, request: Request, job: Deadline) -> Response:
-        self.pacer.wait_turn(job)
-        response = self.network.call_provider(request, job)
+    def call(self, request: Request, deadline: Deadline) -> Response:
+        self.pacer.wait_turn(deadline)
+        response = self.network.call_provider(request, deadline)
         # Masked before anything is shortened, which could leave half a key. Latin-1 keeps all other bytes as they are.
         return response._replace(body=self.config.mask(response.body.decode("latin-1")).encode("latin-1"))
 
@@ -7501,9 +7555,9 @@ class Provider:
     def is_resting(self) -> bool:
         return time.monotonic() < max(self.rest_until, self.pacer.closed_until)
 
-    def search(self, query: Query, session: str, job: Deadline) -> Results:
+    def search(self, query: Query, session: str, deadline: Deadline) -> Results:
         with self.explaining():
-            found = self.tidy(self.find(query, session, job), query)
+            found = self.tidy(self.find(query, session, deadline), query)
         self.rest_until = 0
         return found
 
@@ -7566,12 +7620,12 @@ STATUS_IN_TEXT = pattern(r"[\w ]+ error \((\d{3})\)|MCP error (-\d{5})")
 class HostedTool(Provider):
     """A provider that is itself an MCP server. HTTP 200 does not mean success there."""
 
-    def use(self, request: Request, tool: str, arguments: Json, job: Deadline) -> tuple[Any, str]:
+    def use(self, request: Request, tool: str, arguments: Json, deadline: Deadline) -> tuple[Any, str]:
         """Call a tool. Gives its structured content, if any, and its text."""
         params = {"name": tool, "arguments": arguments}
         body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
         headers = {"Accept": "application/json, text/event-stream", **request.headers}
-        response = self.call(Request(request.url, headers, body), job)
+        response = self.call(Request(request.url, headers, body), deadline)
         answers = (data for data in event_data(response.body) if {"result", "error"} & set(as_object(parse_json(data))))
         response = response._replace(body=next(answers, response.body))
         if dig(reply := parse_json(response.body), "error.code") in (INVALID_PARAMS, INVALID_PARAMS + 1):
@@ -7601,7 +7655,7 @@ class Exa(HostedTool):
     KEYLESS_RATE = (2, 1)
     LACKS = word_set("also language type=deep")
 
-    def find(self, query: Query, session: str, job: Deadline) -> Results:
+    def find(self, query: Query, session: str, deadline: Deadline) -> Results:
         """The advanced tool takes filters, and answers in JSON, where a page's text cannot imitate a further hit."""
         tool = "web_search_advanced_exa"
         request = Request(with_parameters(self.endpoint, tools=tool), present({"x-api-key": self.key}))
@@ -7619,13 +7673,13 @@ class Exa(HostedTool):
         }
         fresh = {"maxAgeHours": 0} if query.livecrawl == "preferred" else {}
         try:
-            return self.read(*self.use(request, tool, present(arguments) | fresh, job))
+            return self.read(*self.use(request, tool, present(arguments) | fresh, deadline))
         except WebSearchError as error:
             if error.status != INVALID_PARAMS:  # which is how a gateway says that it passes only the default tool
                 raise
         words = " ".join([query.text, *query.operators()])
         arguments = {"query": words, "objective": words, "numResults": query.limit}
-        hits = self.read(*self.use(request._replace(url=self.endpoint), "web_search_exa", arguments, job))
+        hits = self.read(*self.use(request._replace(url=self.endpoint), "web_search_exa", arguments, deadline))
         hits[:] = [hit for hit in hits if not query.is_too_old(parse_day(hit.date))]
         hits.notes += [f"This endpoint cannot apply {wish}." for wish in query.wishes() & (SPEEDS | {"recency"})]
         return hits
@@ -7651,14 +7705,14 @@ class Parallel(HostedTool):
     RATE = KEYLESS_RATE = (600, 60)
     LACKS = SPEEDS | FILTERS
 
-    def find(self, query: Query, session: str, job: Deadline) -> Results:
+    def find(self, query: Query, session: str, deadline: Deadline) -> Results:
         """It has no filters, but it reads the objective as prose, so wishes go there."""
         wishes = present({"published after ": query.since(), "in the language ": query.language})
         objective = fit_query(query.text, [*query.operators(), *map("".join, wishes.items())], 5000)
         wordings = [fit_query(text, (), 200) for text in (query.text, *query.also)]
         arguments = {"objective": objective, "search_queries": wordings, "session_id": session}
         request = Request(self.endpoint, {"Mcp-Session-Id": session, **bearer(self.key)})
-        return hits_at(self.use(request, "web_search", arguments, job)[0], "results", "excerpts", "publish_date")
+        return hits_at(self.use(request, "web_search", arguments, deadline)[0], "results", "excerpts", "publish_date")
 
 
 # Brave's own names for languages; any other is the tag's first part.
@@ -7681,19 +7735,19 @@ class Brave(Provider):
     KEY = "brave_api_key"
     RATE = (1, 1)  # until a reply states the plan's
 
-    def find(self, query: Query, session: str, job: Deadline) -> Results:
+    def find(self, query: Query, session: str, deadline: Deadline) -> Results:
         """It refuses a country or a language that it lacks, so those are then left out, one after the other."""
         try:
-            return self.ask(query, job)
+            return self.ask(query, deadline)
         except WebSearchError as error:
             if error.status != 422 or not query.language:
                 raise
         nearest = query.language_code() if query.region() else ""
-        hits = self.find(query._replace(language=nearest), session, job)
+        hits = self.find(query._replace(language=nearest), session, deadline)
         hits.notes[:] = hits.notes or [f"Brave lacks {query.language}, so {nearest or 'no language'} was asked for."]
         return hits
 
-    def ask(self, query: Query, job: Deadline) -> Results:
+    def ask(self, query: Query, deadline: Deadline) -> Results:
         url = with_parameters(
             self.endpoint,
             q=fit_query(query.text, query.operators(), 400, 50),
@@ -7704,7 +7758,7 @@ class Brave(Provider):
             country=query.region(),
             text_decorations="false",
         )
-        response = self.call(Request(url, {"Accept": "application/json", "X-Subscription-Token": self.key}), job)
+        response = self.call(Request(url, {"Accept": "application/json", "X-Subscription-Token": self.key}), deadline)
         if response.status == 422 and b"SUBSCRIPTION_TOKEN_INVALID" in response.body:
             raise WebSearchError("auth", "HTTP 422: the key is not valid.", 401)
         names = ("x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset")  # each: per second, per month
@@ -7726,7 +7780,7 @@ class Tavily(Provider):
     RATE = KEYLESS_RATE = (100, 60)
     LACKS = word_set("also livecrawl=preferred")
 
-    def find(self, query: Query, session: str, job: Deadline) -> Results:
+    def find(self, query: Query, session: str, deadline: Deadline) -> Results:
         body = {
             "query": fit_query(query.text, (), 400),
             "max_results": query.limit,
@@ -7740,7 +7794,7 @@ class Tavily(Provider):
             "filter_by_language": bool(query.language),
         }
         headers = bearer(self.key) or {"X-Tavily-Access-Mode": "keyless"}
-        response = self.call(Request(self.endpoint, headers, present(body)), job)
+        response = self.call(Request(self.endpoint, headers, present(body)), deadline)
         if response.status == 429:
             response = with_retry_after(response, text_at(parse_json(response.body), "error.retry_after_seconds"))
         return hits_at(json_reply(response), "results", "content", "published_date")
@@ -7769,12 +7823,14 @@ class DeepSeek(Provider):
     KEY = "deepseek_api_key"
     RATE = (5, 1)
 
-    def use(self, tool: str, body: Json, job: Deadline, retry: bool) -> Any:
+    def use(self, tool: str, body: Json, deadline: Deadline, retry: bool) -> Any:
         base = self.endpoint.rstrip("/").removesuffix("/tools").removesuffix("/v1")
         request = Request(f"{base}/v1/tools/{tool}", bearer(self.key), body)
-        return with_retries(lambda: json_reply(self.call(request, job)), job, lambda e: retry and is_transient(e))
+        return with_retries(
+            lambda: json_reply(self.call(request, deadline)), deadline, lambda e: retry and is_transient(e)
+        )
 
-    def find(self, query: Query, session: str, job: Deadline) -> Results:
+    def find(self, query: Query, session: str, deadline: Deadline) -> Results:
         wishes = present({"after:": query.since(), "lang:": query.language_code()})
         operators = [*query.operators(), *DEEPSEEK_OPERATOR.findall(query.text)]
         operators += [name + value for name, value in wishes.items() if name not in query.text]
@@ -7785,17 +7841,17 @@ class DeepSeek(Provider):
             "count": query.limit,
             "need_content": query.field == "content",
         }
-        data = self.use("search", body | dict(query.extras), job, retry=query.is_last_resort)
+        data = self.use("search", body | dict(query.extras), deadline, retry=query.is_last_resort)
         hits = hits_at(data, "results", query.field + "|summary|snippet", "date")
         scores = [dig(row, "rerank_score") for row in data["results"]]
         numbers = [score if isinstance(score, (int, float)) and 0 <= score < 1e6 else None for score in scores]
         return Results(hit._replace(date=beijing_day(hit.date), score=score) for hit, score in zip(hits, numbers))
 
-    def read_page(self, url: str, job: Deadline) -> Page:
+    def read_page(self, url: str, deadline: Deadline) -> Page:
         """Empty if DeepSeek could not read it."""
         with self.explaining():
             try:
-                data = self.use("fetch", {"url": url}, job, retry=True)
+                data = self.use("fetch", {"url": url}, deadline, retry=True)
             except WebSearchError as error:
                 if error.status not in (403, 404):
                     raise
@@ -7804,7 +7860,7 @@ class DeepSeek(Provider):
                 raise broken("JSON with no content")
         # It puts a backslash before all punctuation. In code, a backslash is the page's own.
         text = CODE_OR_ESCAPE.sub(lambda found: found[1] or found[0], visible(text_at(data, "content")))
-        page = text_page(text, url, job)._replace(title=one_line(text_at(data, "title")))
+        page = text_page(text, url, deadline)._replace(title=one_line(text_at(data, "title")))
         return masked(page._replace(obstacle="" if text else "unread"), self.config)
 
 
@@ -7818,7 +7874,7 @@ class Searxng(Provider):
     name = "searxng"
     ENDPOINT = "searxng_url"
 
-    def find(self, query: Query, session: str, job: Deadline) -> Results:
+    def find(self, query: Query, session: str, deadline: Deadline) -> Results:
         parts = urlsplit(self.endpoint)
         region = query.region() or SCRIPT_REGIONS.get(query.language)  # it takes no tags but xx and xx-YY
         language = "-".join(filter(None, [query.language_code(), region]))
@@ -7830,7 +7886,9 @@ class Searxng(Provider):
             time_range=query.since() and query.recency,
             language=language or ("language=" not in parts.query and "all"),
         )
-        response = self.call(Request(url, {"Accept": "application/json, text/html;q=0.5", "Accept-Language": "*"}), job)
+        response = self.call(
+            Request(url, {"Accept": "application/json, text/html;q=0.5", "Accept-Language": "*"}), deadline
+        )
         if response.status == 403:
             remedy = "Add json to search.formats in SearXNG's settings.yml; if a proxy refused, use --no-proxy."
             raise WebSearchError("setup", f"HTTP 403. {remedy}", 403)
@@ -7871,14 +7929,16 @@ HTML_ENTITY = pattern(r"&(?!amp;|lt;|gt;|quot;|apos;)(\w+;)")  # &nbsp; is unkno
 LOGIN_PART = pattern(r"//[^/]*@")
 
 
-def read_feed(response: Response, job: Deadline) -> Results:
+def read_feed(response: Response, deadline: Deadline) -> Results:
     root = None
     with suppress(WebSearchError):
-        root = parse_xml(HTML_ENTITY.sub(r"&amp;\1", response.body.decode("latin-1").strip()).encode("latin-1"), job)
+        root = parse_xml(
+            HTML_ENTITY.sub(r"&amp;\1", response.body.decode("latin-1").strip()).encode("latin-1"), deadline
+        )
     if root is None or root.tag not in ("rss", "feed", "RDF"):
         raise broken("neither RSS, Atom nor JSON; it may be a login page")
 
-    def field(item: Element, names: Names) -> str:
+    def field(item: Element, names: Sequence[str]) -> str:
         """RSS descriptions are HTML. In Atom a text is plain unless it says otherwise."""
         for node in chain(*map(item.findall, names)):
             text = node.get("href") or "".join(node.itertext()).strip()
@@ -7908,7 +7968,7 @@ class OwnEngine(Provider):
         if "{language" in self.endpoint:
             self.LACKS -= {"language"}
 
-    def find(self, query: Query, session: str, job: Deadline) -> Results:
+    def find(self, query: Query, session: str, deadline: Deadline) -> Results:
         words = query.text
         if QUOTED_TERMS.search(self.endpoint):
             words = words.replace("\\", "\\\\").replace('"', '\\"')
@@ -7916,9 +7976,9 @@ class OwnEngine(Provider):
         values = {"searchTerms": quote(words, safe=""), "count": str(count), "language": query.language}
         url = TEMPLATE_FIELD.sub(lambda found: values.get(found[1], found[0]), self.endpoint)
         accept = "application/rss+xml, application/atom+xml, application/json, */*;q=0.1"
-        check_status(response := self.call(Request(url, {"Accept": accept}), job))
+        check_status(response := self.call(Request(url, {"Accept": accept}), deadline))
         is_feed = response.body.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"<")
-        hits = read_feed(response, job) if is_feed else self.read_json(json_reply(response))
+        hits = read_feed(response, deadline) if is_feed else self.read_json(json_reply(response))
         base = LOGIN_PART.sub("//", response.url.partition("?")[0])  # links must not inherit our login
         return Results(hit._replace(url=hit.url and join_url(base, hit.url)) for hit in hits)
 
@@ -7939,12 +7999,12 @@ class OwnFunction(Provider):
 
     LACKS = SPEEDS.union(CANNOT)
 
-    def __init__(self, config: Config, network: Network, function: Any, name: str):
+    def __init__(self, config: Config, network: Network, function: Callable[[str, int], Iterable[Any]], name: str):
         super().__init__(config, network)
         self.function = function
         self.name = name
 
-    def find(self, query: Query, session: str, job: Deadline) -> Results:
+    def find(self, query: Query, session: str, deadline: Deadline) -> Results:
         try:
             given = self.function(query.text, query.limit)
             rows = [row._asdict() if isinstance(row, SearchResult) else dict(row) for row in given]
@@ -8087,7 +8147,7 @@ class Entry(NamedTuple):
     page: Page
     html: str = ""
     dropped: str = ""  # its text outside the main content
-    links: Names = ()
+    links: Sequence[str] = ()
     stamp: Stamp = Stamp()
     path: str = ""  # below its source: its folders and its name
 
@@ -8099,7 +8159,7 @@ def name_line(names: Iterable[str]) -> str:
     return " ".join(sorted({name for name in names if 1 < len(name) < 60 and not name.isdigit()}))
 
 
-def words_for(entry: Entry, spans: Sequence[Span]) -> Texts:
+def words_for(entry: Entry, spans: Sequence[Span]) -> list[str]:
     """A page's text for each of FIELDS."""
     page = entry.page
     lines = word_lines(page, spans, Deadline())
@@ -8226,8 +8286,9 @@ class IndexFile:
         self.path = path
         self.lock = threading.Lock()
         self.in_memory = ExitStack()  # keeps the upgraded copy of an older file alive
-        self.upgraded = ""  # that copy's address
-        self.vocabulary = ("", "")  # a version of the file, and its words as FTS5 has stemmed them
+        self.upgraded: str | None = None  # that copy's address
+        self.stemmed_version: str | None = None  # of the file that `stemmed` is from
+        self.stemmed = ""
         self.damaged_version: str | None = None  # the last in which a reader has met damage
 
     def version(self) -> str:
@@ -8237,23 +8298,23 @@ class IndexFile:
         return ""
 
     @contextmanager
-    def reading(self, job: Deadline) -> Iterator[Database]:
+    def reading(self, deadline: Deadline) -> Iterator[Database]:
         if not (version := self.version()):
             remedy = "Copy it there or build it, and let this user enter its folder."
             raise WebSearchError("setup", f"The index {self.path} is not there yet, or cannot be seen. {remedy}")
         with open_database(self.path, "ro") as db:
             address = self.upgraded_copy() if format_of(db, self.path) < INDEX_FORMAT else ""
         with open_database(self.path, "ro", address) as db:
-            job.abort = db.interrupt
+            deadline.abort = db.interrupt
             try:
                 yield db
             except imported("sqlite3").Error as error:
                 self.damaged_version = version if is_damage(error) else self.damaged_version
                 raise
             finally:
-                with job.lock:
-                    job.abort = None
-                job.check()
+                with deadline.lock:
+                    deadline.abort = None
+                deadline.check()
 
     def check(self, deadline: Deadline) -> None:
         """Fail if a search would. Damage deep in the file counts once a call has met it."""
@@ -8281,25 +8342,26 @@ class IndexFile:
         """The index's words as FTS5 has stemmed them, between spaces. All calls share the one text."""
         version = f"{self.version()} {first_value(db, 'SELECT max(id) FROM pages')}"  # `db` may be an older file
         with self.lock:
-            if self.vocabulary[0] != version:
+            if self.stemmed_version != version:
                 db.execute("PRAGMA temp_store = MEMORY")
                 db.execute("CREATE VIRTUAL TABLE IF NOT EXISTS temp.terms USING fts5vocab(main, body, row)")
-                self.vocabulary = (version, f" {first_value(db, 'SELECT group_concat(term, ?) FROM terms', ' ')} ")
-            return self.vocabulary[1]
+                self.stemmed = f" {first_value(db, 'SELECT group_concat(term, ?) FROM terms', ' ')} "
+                self.stemmed_version = version
+            return self.stemmed
 
-    def copy_of(self, url: str, options: FetchOptions, config: Config, job: Deadline) -> Page | None:
-        with self.reading(job) as db:
+    def copy_of(self, url: str, options: FetchOptions, config: Config, deadline: Deadline) -> Page | None:
+        with self.reading(deadline) as db:
             sql = """SELECT id, copied, size, source, stamp FROM pages
                      WHERE url IN (?, (SELECT page FROM aliases WHERE identity = ?)) ORDER BY url = ? DESC"""
             if not (found := db.execute(sql, [url, page_identity(url), url]).fetchone()):
                 return None
             number, copied, size, source, stamp = found
-            job.reserve(READERS["text/plain"].memory * size)
+            deadline.reserve(READERS["text/plain"].memory * size)
             page = load_page(db, number)[0]
             html = "" if options == FetchOptions() else load_html(db, number)
         if html:
-            job.reserve(READERS["text/html"].memory * len(html))
-            page = write_page(web_document(html, page.url, options, job), page.url, options, job)
+            deadline.reserve(READERS["text/html"].memory * len(html))
+            page = write_page(web_document(html, page.url, options, deadline), page.url, options, deadline)
         if source.startswith("http") and read_stamp(stamp).conditions is None:  # before 3.0, a login's keys were kept
             page = page._replace(content=without_keys(page.content))
         live = "" if url.startswith("file:") else " fresh=true asks the site itself."
@@ -8342,26 +8404,26 @@ class Match:
     """A page that a search found. Its text is loaded only once it is a finalist."""
 
     @decoding_rows()
-    def __init__(self, db: Database, number: int, evidence: list[Scores], job: Deadline):
+    def __init__(self, db: Database, number: int, evidence: list[Scores], deadline: Deadline):
         self.db = db
         self.number = number
         self.evidence = evidence  # what FTS5 says of each candidate, for each wording
-        self.job = job
+        self.deadline = deadline
         sql = "SELECT url, title, date, size, link_share FROM pages WHERE id = ?"
         self.url, self.title, self.date, self.size, links = db.execute(sql, [number]).fetchone()
         self.weight = 1 - LINK_PENALTY * links  # a table of contents only names things
         self.name = FIGURES.sub("", name_of(self.title))  # what its versions share
         self.stem = file_name(self.url).partition(".")[0]
         self.best_line = ""  # known once the density is
-        self.copies: Texts = []
+        self.copies: list[str] = []
 
     @decoding_rows()
     def load(self) -> None:
-        self.job.reserve(6 * self.size)
+        self.deadline.reserve(6 * self.size)
         sql = "SELECT opening, body FROM words WHERE id = ?"
         self.opening, self.body = self.db.execute(sql, [self.number]).fetchone()
         *lines, self.other_line = self.body.split("\n")
-        self.lines = WordLines(dict(enumerate(lines)), self.job)
+        self.lines = WordLines(dict(enumerate(lines)), self.deadline)
         self.text = text_lines(self.body)
 
     def density(self, rarity: Mapping[str, float]) -> float:
@@ -8427,7 +8489,9 @@ class Match:
         query = search.query.text
         if search.coverage(self.other_line) > search.coverage(self.text + self.opening):
             dropped = first_value(self.db, "SELECT dropped FROM copies WHERE id = ?", self.number)
-            if found := best_passages(Page(page.url, "", dropped), [query], min(size, 2 * PASSAGE), self.job).passages:
+            if found := best_passages(
+                Page(page.url, "", dropped), [query], min(size, 2 * PASSAGE), self.deadline
+            ).passages:
                 return with_excerpts(hit, found, full_page=True, query=query)
         start = body_start(page)
         ranking = Ranking(page, spans, self.lines, search.wordings, word_line(page.title), start)
@@ -8500,16 +8564,16 @@ PUNCTUATION = ".,;:!?()[]{}'’‘¿¡…。，、；：？！"
 class IndexSearch:
     """One search in the open files of an index. To it, a page that the operator hides is not there."""
 
-    def __init__(self, files: Mapping[IndexFile, Database], query: Query, policy: Policy, job: Deadline):
+    def __init__(self, files: Mapping[IndexFile, Database], query: Query, policy: Policy, deadline: Deadline):
         self.files = files
         self.query = query
-        self.job = job
-        self.notes: Texts = []
+        self.deadline = deadline
+        self.notes: list[str] = []
         self.total = sum(hide_pages(db, policy) for db in files.values()) or 1
         self.is_shown = "NOT is_hidden(rowid)" if policy.has_rules() else "1"  # as SQL
         self.is_filtered = bool(query.wishes() & FILTERS)
         self.count = cache(self.count_pages)
-        self.longer: dict[str, Texts] = {}  # for a term that is only part of words, those words
+        self.longer: dict[str, list[str]] = {}  # for a term that is only part of words, those words
         self.wordings = [Wording(text, lambda term: self.count(term) > 0) for text in (query.text, *query.also)]
         self.wording = self.wordings[0]
         self.respell()
@@ -8518,7 +8582,7 @@ class IndexSearch:
         sql = f"SELECT count(*) FROM body WHERE body MATCH ? AND {self.is_shown}"
         return sum(first_value(db, sql, any_of([term])) for db in self.files.values())
 
-    def forms_of(self, term: str) -> Texts:
+    def forms_of(self, term: str) -> list[str]:
         """How a term occurs: as it is, with another ending where SQLite's English stemmer cannot tell, or in parts."""
         forms = [term, *self.longer.get(term, ())]
         if self.wording.typed.get(term, "").endswith("*"):
@@ -8557,7 +8621,7 @@ class IndexSearch:
         holders = f"SELECT rowid FROM body WHERE body MATCH ? AND {self.is_shown} LIMIT 20"
         sql = f"SELECT 1 FROM words WHERE id IN ({holders}) AND instr(body, ?)"
         for file, db in self.files.items() if " " not in stem_of(term) else ():
-            for word in self.job.each(words_holding(term, file.stems(db))):
+            for word in self.deadline.each(words_holding(term, file.stems(db))):
                 if first_value(db, sql, any_of([word]), stem_of(term)):
                     yield word
 
@@ -8611,7 +8675,7 @@ class IndexSearch:
         """The best pages of a file. Namesakes, such as the months of a calendar, must not take all the places."""
         evidence = [self.candidates(db, wording, self.is_filtered) for wording in self.wordings]
         scores = fused(evidence)
-        matches = [Match(db, number, evidence, self.job) for number in best_first(scores)[:CANDIDATES]]
+        matches = [Match(db, number, evidence, self.deadline) for number in best_first(scores)[:CANDIDATES]]
         namesakes = Counter[str]()
         chances = {}
         for match in sorted(matches, key=lambda match: (round(scores[match.number], 1), match.age()), reverse=True):
@@ -8698,7 +8762,7 @@ class IndexSearch:
         return results
 
 
-def common_folder(urls: Texts) -> str:
+def common_folder(urls: list[str]) -> str:
     return os.path.commonprefix(urls).rpartition("/")[0] + "/"
 
 
@@ -8709,21 +8773,21 @@ def page_rows(db: Database, condition: str, values: list[str], deadline: Deadlin
     return db.execute(sql, values).fetchall()
 
 
-def pages_under(files: Iterable[IndexFile], folder: str, job: Deadline) -> list[SearchResult]:
+def pages_under(files: Iterable[IndexFile], folder: str, deadline: Deadline) -> list[SearchResult]:
     """Every page whose URL starts so, newest first."""
     pages: list[SearchResult] = []
     for file in files:
-        with suppress(WebSearchError), file.reading(job) as db:
-            rows = page_rows(db, "url BETWEEN ? AND ?", [folder, folder + "\uffff"], job)
+        with suppress(WebSearchError), file.reading(deadline) as db:
+            rows = page_rows(db, "url BETWEEN ? AND ?", [folder, folder + "\uffff"], deadline)
             pages += [SearchResult(title, url, date=day) for title, url, day, _ in rows]
-    job.check()
+    deadline.check()
     return sorted(pages, key=attrgetter("date"), reverse=True)
 
 
-def listing(files: Iterable[IndexFile], url: str, job: Deadline) -> Page | None:
+def folder_page(files: Iterable[IndexFile], url: str, deadline: Deadline) -> Page | None:
     """A page that shows what the index holds under an address, if anything: its subfolders, and then its pages."""
     folder = url.rstrip("/*") + "/"
-    if not (pages := pages_under(files, folder, job)):
+    if not (pages := pages_under(files, folder, deadline)):
         return None
     below = (page.url[len(folder) :].partition("?")[0] for page in pages)
     inner = Counter(path.partition("/")[0] for path in below if "/" in path)
@@ -8786,22 +8850,22 @@ class IndexProvider(Provider):
         more = ["and more"] if len(counts) > len(names) else []
         return INDEX_HOLDS.format(", ".join(names + more)) if names else ""
 
-    def find(self, query: Query, session: str, job: Deadline) -> Results:
+    def find(self, query: Query, session: str, deadline: Deadline) -> Results:
         with ExitStack() as stack:
             opened = {}
             problems = []
             for file in newest_first(self.files):
                 try:
-                    opened[file] = stack.enter_context(file.reading(job))
+                    opened[file] = stack.enter_context(file.reading(deadline))
                 except WebSearchError as error:
                     problems.append(error)
             if not opened:
                 raise problems[0]
             try:
-                if query.is_listing:
-                    results = pages_of_sites(opened.values(), query, self.network.policy, job)
+                if query.is_site_alone:
+                    results = pages_of_sites(opened.values(), query, self.network.policy, deadline)
                 else:
-                    results = IndexSearch(opened, query, self.network.policy, job).results()
+                    results = IndexSearch(opened, query, self.network.policy, deadline).results()
             except imported("sqlite3").Error as error:
                 if len(opened) > 1:
                     raise database_failure(error, f"One of {', '.join(self.config.index)}") from None
@@ -8868,7 +8932,7 @@ RULES_CHANGED = "Pages that it holds are now left out, by its patterns or by a r
 
 
 @lru_cache(1000)
-def expanded(glob: str) -> Texts:
+def expanded(glob: str) -> list[str]:
     """*.{md,txt} is two globs."""
     if not (found := BRACES.search(glob)):
         return [glob]
@@ -8894,8 +8958,8 @@ def matches_any(below: str, whole: str, globs: Iterable[str]) -> bool:
 
 
 class SourceOptions(NamedTuple):
-    include: Names = ()
-    exclude: Names = ()
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
     address: str = ""  # under which people know a folder
     max_pages: int | None = None
 
@@ -9104,10 +9168,10 @@ class Update:
         self.stamps = {url: read_stamp(stamp) for url, stamp, _, source in rows if source != OWN_PAGES}
         self.digests = {url: digest for url, _, digest, _ in rows}
         self.owned = {url for url, _, _, source in rows if source == name}
-        self.outcomes: Lookup = {}
-        self.reasons: Lookup = {}  # why a place was skipped
-        self.aliases: Lookup = {}  # other URLs that lead to a page
-        self.problems: Texts = []  # why the update is not complete
+        self.outcomes: dict[str, str] = {}
+        self.reasons: dict[str, str] = {}  # why a place was skipped
+        self.aliases: dict[str, str] = {}  # other URLs that lead to a page
+        self.problems: list[str] = []  # why the update is not complete
 
     def skip(self, url: str, reason: str, outcome: str = LEFT_OUT) -> None:
         if self.outcomes.get(url) != KEPT:  # a redirect may have led there while its own request was failing
@@ -9124,9 +9188,9 @@ class Update:
         """Why much of the source would seem to be gone."""
         return ""
 
-    def entry(self, response: Response, path: str, stamp: Stamp, job: Deadline) -> tuple[Entry, Document]:
+    def entry(self, response: Response, path: str, stamp: Stamp, deadline: Deadline) -> tuple[Entry, Document]:
         mask = self.config.mask
-        page, document = self.converter.convert(response, FetchOptions(reads_menus=True), job)
+        page, document = self.converter.convert(response, FetchOptions(reads_menus=True), deadline)
         if len(page.content) > MAX_TEXT:
             raise WebSearchError("too_large", f"Its text is over the limit of {MAX_TEXT:,} characters. Split it.")
         dropped = mask("\n\n".join([*document.dropped, plain_text(document.menus)]).strip())
@@ -9137,7 +9201,7 @@ class Update:
         store_page(self.db, entry, self.name, pending=True)
         self.outcomes[entry.page.url] = KEPT
 
-    def pending(self) -> Lookup:
+    def pending(self) -> dict[str, str]:
         """The digest of each page that is stored, but not yet accepted."""
         return dict(self.db.execute("SELECT url, digest FROM pages WHERE pending AND source = ?", [self.name]))
 
@@ -9159,7 +9223,7 @@ class Update:
             if len(texts) > 1 and share_in(text, texts[place - 1][1]) > 0.3
         }
 
-    def losses(self, gone: set[str], fresh: Lookup) -> str:
+    def losses(self, gone: set[str], fresh: dict[str, str]) -> str:
         """What the update would lose, if that is too much. A text that has only moved is not lost."""
         surviving = {*fresh.values(), *(self.digests[url] for url in self.owned - gone - fresh.keys())}
         removed = {url for url in gone if self.digests[url] not in surviving}
@@ -9215,7 +9279,7 @@ class Update:
         insert(self.db, "sources", self.name, json.dumps(present(self.options._asdict())), updated, None)
         self.draft.is_wanted = True
 
-    def skipped(self) -> Texts:
+    def skipped(self) -> list[str]:
         places = defaultdict(list)
         for place, reason in self.reasons.items():
             places[SIZE_IN_MESSAGE.sub("", reason)].append(place)
@@ -9256,7 +9320,7 @@ PRIVATE_KEY = pattern(
 KEY_MENTIONS = ("PRIVATE KEY", "Private-Lines", "AGE-SECRET")  # a quick look first
 
 
-def unfit_name(names: Names) -> str:
+def unfit_name(names: Sequence[str]) -> str:
     """Why a file with these names in its path is never stored, or ''."""
     return next((reason for reason, rule in NEVER_READ.items() if any(map(rule.fullmatch, names))), "")
 
@@ -9306,7 +9370,7 @@ class FolderUpdate(Update):
         if unseen and any(f"{url}/".startswith(unseen) for url in self.owned):
             self.problems.append(UNREADABLE_NOW)
 
-    def visit(self, path: str, url: str, below: str) -> Texts:
+    def visit(self, path: str, url: str, below: str) -> list[str]:
         """Read a file, or give the names in a folder, last first."""
         self.tick()
         try:
@@ -9442,7 +9506,7 @@ def shape_of(url: str) -> str:
     return FIGURE_IN_URL.sub("#", url)
 
 
-def shorter_addresses(url: str) -> Texts:
+def shorter_addresses(url: str) -> list[str]:
     """The addresses that this one extends. The next page of a list or of a thread is no view of the first."""
     path, _, query = url.partition("?")
     parameters = query.split("&")
@@ -9468,26 +9532,26 @@ class Visit(NamedTuple):
     entry: Entry | None
     detoured: bool = False
     canonical: str = ""
-    marks: WordSet = frozenset()  # noindex, nofollow
-    actions: Names = ()  # links that are marked as such
+    marks: frozenset[str] = frozenset()  # noindex, nofollow
+    actions: Sequence[str] = ()  # links that are marked as such
     is_sitemap: bool = False
 
 
-def links_in(document: Document, page: Page) -> tuple[Texts, Texts]:
+def links_in(document: Document, page: Page) -> tuple[list[str], list[str]]:
     """Those that may be followed, and those that are marked as actions."""
     base = document.base(page.url)
     if not document.html:
         return [join_url(base, target) for target in MARKDOWN_TARGET.findall(page.content)], []
-    plain: Texts = []
-    marked: Texts = []
-    for node in (node for tag in LINK_TAGS for node in document.found[tag]):
+    plain: list[str] = []
+    marked: list[str] = []
+    for node in (node for tag in LINK_TAGS for node in document.by_tag[tag]):
         url = join_url(base, without_fragment(node.get("href") or node.get("src")))
         (marked if is_marked_as_action(node, url) else plain).append(url)
     return plain, marked
 
 
-def robots_marks(document: Document, header: str) -> WordSet:
-    stated = [node.get("content") for node in document.found["meta"] if node.get("name").lower() in ("robots", NAME)]
+def robots_marks(document: Document, header: str) -> frozenset[str]:
+    stated = [node.get("content") for node in document.by_tag["meta"] if node.get("name").lower() in ("robots", NAME)]
     tokens = ROBOTS_TOKEN.findall(",".join([*stated, header]).lower())
     marks = frozenset(mark for agent, mark in tokens if agent in ("", NAME))
     return word_set("noindex nofollow") if "none" in marks else marks
@@ -9664,9 +9728,9 @@ class Crawl(Update):
         self.pacer = Pacer()
         self.downloader = CrawlDownloader(self.network, self.pacer, self.scope.objection)
         self.resumed = self.pending()
-        self.blanket_marks: WordSet = frozenset()  # those that even the start page has, and that so say nothing
+        self.blanket_marks: frozenset[str] = frozenset()  # those that even the start page has, and that so say nothing
         self.has_all_sitemaps = True
-        self.passed_over: Lookup = {}  # links that were not followed, though another may yet lead there
+        self.passed_over: dict[str, str] = {}  # links that were not followed, though another may yet lead there
 
     def read(self) -> None:
         self.enqueue(self.name)
@@ -9706,7 +9770,7 @@ class Crawl(Update):
             url: why for url, why in self.passed_over.items() if url not in self.outcomes and url.startswith(site)
         }
 
-    def skipped(self) -> Texts:
+    def skipped(self) -> list[str]:
         unrequested = self.unrequested()
         most = len(unrequested) if self.config.verbose else SHAPES_SHOWN
         return [*super().skipped(), *(unrequested_lines(unrequested, most) if unrequested else ())]
@@ -9733,44 +9797,48 @@ class Crawl(Update):
                 self.take(*jobs.next())
                 self.tick()
 
-    def download(self, downloader: Downloader, url: str, headers: Headers, job: Deadline) -> Response:
+    def download(self, downloader: Downloader, url: str, headers: Headers, deadline: Deadline) -> Response:
         pacer = self.pacer
 
         def attempt() -> Response:
             try:
-                return within(Deadline(FETCH_SECONDS + 3 * pacer.window, job), partial(downloader.get, url, headers))
+                return within(
+                    Deadline(FETCH_SECONDS + 3 * pacer.window, deadline), partial(downloader.get, url, headers)
+                )
             except WebSearchError as error:
                 if error.status and error.retry_after:
                     pacer.close(error)
                 raise
 
-        deadline = Deadline(MAX_FETCH_SECONDS + 9 * pacer.window, job)
-        return with_retries(attempt, deadline, when=lambda error: error.status == 429 or error.retry_after > 0)
+        in_all = Deadline(MAX_FETCH_SECONDS + 9 * pacer.window, deadline)
+        return with_retries(attempt, in_all, when=lambda error: error.status == 429 or error.retry_after > 0)
 
-    def visit(self, url: str, job: Deadline) -> Visit:
+    def visit(self, url: str, deadline: Deadline) -> Visit:
         is_start = not self.scope.is_fixed
         if url in self.resumed and not is_start:  # the interrupted run has stored it
             return Visit(None)
         stamp = self.stamps.get(url, Stamp())
         conditions = stamp.conditions or {} if stamp.release == __version__ and not is_start else {}
-        response = self.download(self.downloader, url, HTML_FIRST | conditions, job)
+        response = self.download(self.downloader, url, HTML_FIRST | conditions, deadline)
         if response.status == NOT_MODIFIED and "x-robots-tag" not in response.headers:
             return Visit(None)
         if response.status == NOT_MODIFIED:  # the text is the same, but what may be done with it may not be
-            response = self.download(self.downloader, url, HTML_FIRST, job)
+            response = self.download(self.downloader, url, HTML_FIRST, deadline)
         if is_start and SITEMAP_START.match(response.body[:CHUNK].decode("latin-1")):
             return Visit(None, is_sitemap=True)
         if response.has_login:
             self.draft.mode &= 0o700
-        return self.read_page(response._replace(url=crawl_address(response.url)), job)
+        return self.read_page(response._replace(url=crawl_address(response.url)), deadline)
 
-    def read_page(self, response: Response, job: Deadline) -> Visit:
+    def read_page(self, response: Response, deadline: Deadline) -> Visit:
         headers = response.headers
         mask = self.config.mask
         conditions = present({"If-None-Match": headers.get("etag"), "If-Modified-Since": headers.get("last-modified")})
-        entry, document = self.entry(response, self.scope.below(response.url), Stamp(__version__, "", conditions), job)
+        entry, document = self.entry(
+            response, self.scope.below(response.url), Stamp(__version__, "", conditions), deadline
+        )
         page = entry.page
-        named = (node.get("href") for node in document.found["link"] if node.get("rel").lower() == "canonical")
+        named = (node.get("href") for node in document.by_tag["link"] if node.get("rel").lower() == "canonical")
         canonical = next((crawl_address(join_url(document.base(page.url), href)) for href in named), "")
         marks = robots_marks(document, headers.get("x-robots-tag", ""))
         if canonical and page_identity(canonical) == page_identity(page.url):
@@ -9781,7 +9849,7 @@ class Crawl(Update):
 
     def take(self, url: str, visit: Visit | WebSearchError) -> None:
         self.frontier.count(visit)
-        links: Names = ()
+        links: Sequence[str] = ()
         if isinstance(visit, WebSearchError):
             self.take_failure(url, visit)
         elif visit.is_sitemap:
@@ -9814,7 +9882,7 @@ class Crawl(Update):
             self.views.first_urls.setdefault(self.resumed.get(url) or self.digests.get(url, ""), url)
         return self.stored(url).links.split()
 
-    def take_page(self, url: str, visit: Visit, entry: Entry) -> Names:
+    def take_page(self, url: str, visit: Visit, entry: Entry) -> Sequence[str]:
         """Store a page, or say why not. Gives the links to follow."""
         page = entry.page
         is_start = not self.scope.is_fixed
@@ -9856,7 +9924,7 @@ class Crawl(Update):
         if obstacle == "login" and url in self.digests:
             self.problems.append(LOGIN_IN_THE_WAY)
 
-    def keep(self, url: str, entry: Entry, canonical: str) -> Names:
+    def keep(self, url: str, entry: Entry, canonical: str) -> Sequence[str]:
         """Store each text once, and lead the other URLs that gave it there. Gives the links to follow."""
         page = entry.page
         first = self.views.first_urls.setdefault(entry.digest(), page.url)
@@ -9881,7 +9949,7 @@ class Crawl(Update):
             del self.views.canonicals[url]
         return is_view
 
-    def links_of_view(self, url: str, links: Names) -> Names:
+    def links_of_view(self, url: str, links: Sequence[str]) -> Sequence[str]:
         new = [link for link in links if link not in self.outcomes and not self.scope.objection(link)]
         return self.views.worth_following(url, links, new)
 
@@ -9946,7 +10014,7 @@ class Crawl(Update):
                 yield from found
 
 
-def start_folder(asked: str, landed: str, links: Names) -> str:
+def start_folder(asked: str, landed: str, links: Sequence[str]) -> str:
     """The folder to stay in. /docs means /docs/, and a start page that redirects deeper does not narrow it."""
     landed = landed.partition("?")[0]
     named = urljoin(landed, urlsplit(asked).path.rstrip("/") + "/")  # on the host that the site itself prefers
@@ -9966,7 +10034,7 @@ def source_name(source: object) -> str:
     return text if text == OWN_PAGES else file_url(os.path.abspath(os.path.expanduser(text)))
 
 
-def split_globs(text: str) -> Texts:
+def split_globs(text: str) -> list[str]:
     if ", " in text and "*" not in text and "{" not in text:
         problem = f"{text!r} may be one name or several."
         raise WebSearchError("invalid", f"{problem} Write ? for a comma in a name, and no space after one in a list.")
@@ -9989,7 +10057,7 @@ def read_options(given: Json) -> Json:
     return options
 
 
-def own_page(given: Any) -> Page:
+def own_page(given: object) -> Page:
     if not isinstance(given, (tuple, list)) or len(given) != 3 or not all(isinstance(part, str) for part in given):
         raise WebSearchError("invalid", "A page is a tuple of its URL, its title and its text, each as a str.")
     url, title, text = given
@@ -10143,8 +10211,8 @@ def race(providers: Sequence[Provider], query: Query, session: str, deadline: De
                     errors[name] = outcome
         except WebSearchError as error:
             errors |= dict.fromkeys([*jobs.running, *(provider.name for provider in waiting)], error)
-    if deadline.parent:
-        deadline.parent.check()  # a cancellation is no provider's failure
+    if deadline.outer:
+        deadline.outer.check()  # a cancellation is no provider's failure
     return combined(answers, errors)
 
 
@@ -10178,7 +10246,7 @@ class Client:
         index = self.providers.get(IndexProvider.name)
         self.files = index.files if isinstance(index, IndexProvider) else list(map(IndexFile, config.index))
         self.downloads: Cache[Response] = Cache(CACHE_BYTES // 2, lambda response: 1000 + len(response.body))
-        self.pages: Cache[Any] = Cache(CACHE_BYTES // 2, weigh_page)
+        self.pages: Cache[Page | None] = Cache(CACHE_BYTES // 2, weigh_page)
         self.searches = Cache(CACHE_BYTES // 8, weigh_results)
 
     def __enter__(self) -> Client:
@@ -10209,7 +10277,7 @@ class Client:
             self.network.policy.check_host(*endpoint_of(url))
         key = (url, format == "html")
         is_live = fresh or self.downloads.has(key)  # the later parts of a fresh page come from the same copy
-        problems: Texts = []
+        problems: list[str] = []
         if (is_file or not is_live) and (page := self.read_stored(url, options, problems, deadline)):
             return page
         if is_file and problems:
@@ -10224,12 +10292,12 @@ class Client:
             raise WebSearchError("unreadable", OBSTACLES[page.obstacle])
         return page.with_notes(*problems)
 
-    def read_stored(self, url: str, options: FetchOptions, problems: Texts, deadline: Deadline) -> Page | None:
+    def read_stored(self, url: str, options: FetchOptions, problems: list[str], deadline: Deadline) -> Page | None:
         """The index's copy, if there is one. A file that cannot be used is passed over, and added to `problems`."""
         for file in newest_first(self.files):
             read = partial(within, deadline, partial(file.copy_of, url, options, self.config))
             try:
-                page: Page | None = self.pages.get((file, file.version(), url, options), read, deadline)
+                page = self.pages.get((file, file.version(), url, options), read, deadline)
             except WebSearchError as error:
                 if error.kind != "setup":
                     raise
@@ -10239,19 +10307,20 @@ class Client:
                 if not page.url.startswith("file:"):
                     self.network.policy.check_host(*endpoint_of(page.url))
                 return page
-        return within(deadline, partial(listing, self.files, url)) if url.endswith("/*") else None
+        return within(deadline, partial(folder_page, self.files, url)) if url.endswith("/*") else None
 
-    def read_live(self, key: tuple[str, bool], options: FetchOptions, fresh: bool, job: Deadline) -> Page:
+    def read_live(self, key: tuple[str, bool], options: FetchOptions, fresh: bool, deadline: Deadline) -> Page:
         """Each view of a download is made once. A download that gives no page is not kept."""
         url, wants_html = key
-        download = partial(self.downloader.get, url, HTML_FIRST if wants_html else MARKDOWN_FIRST, job)
-        response = self.downloads.get(key, download, job, fresh)
+        download = partial(self.downloader.get, url, HTML_FIRST if wants_html else MARKDOWN_FIRST, deadline)
+        response = self.downloads.get(key, download, deadline, fresh)
         view = (key, hash(response.body), options)
         try:
-            page: Page = self.pages.get(view, lambda: self.converter.convert(response, options, job)[0], job)
+            page = self.pages.get(view, lambda: self.converter.convert(response, options, deadline)[0], deadline)
         finally:
             if not self.pages.has(view):
                 self.downloads.forget(key)
+        assert page  # only an index may lack one
         return page
 
     def extract(self, html: str | bytes, url: str = "", format: str = "markdown", full_page: bool = False) -> Page:
@@ -10263,7 +10332,7 @@ class Client:
         query: str,
         num_results: int | None = RESULTS,
         *,
-        also: Names = (),
+        also: Sequence[str] = (),
         include_domains: Iterable[str] = (),
         exclude_domains: Iterable[str] = (),
         recency: str = "any",
@@ -10296,15 +10365,15 @@ class Client:
         checked_choice("detail", detail, DETAILS)
         found = self.find(asked, provider, session, deadline)
         if detail == "full":
-            self.read_hits(found, asked, Deadline(parent=deadline), progress)
+            self.read_hits(found, asked, Deadline(outer=deadline), progress)
         elif detail == "snippet":
             found[:] = map(brief, found)
         return found
 
-    def find(self, query: Query, provider: str, session: str, parent: Deadline | None) -> Results:
+    def find(self, query: Query, provider: str, session: str, deadline: Deadline | None) -> Results:
         if provider and provider not in self.providers:
             raise WebSearchError("setup", f"{provider} is not in use. The providers are: {', '.join(self.providers)}.")
-        deadline = Deadline(SEARCH_SECONDS, parent, self.budget)
+        deadline = Deadline(SEARCH_SECONDS, deadline, self.budget)
         session = digest_of(session or self.session)  # providers never see the real id
         chosen = [self.providers[provider]] if provider else self.order(session)
         query = query._replace(is_last_resort=len(chosen) == 1)
@@ -10329,16 +10398,16 @@ class Client:
         taken = sum(len(hit.title) + 2 * len(hit.url) + 150 for hit in hits) + SHORT_SNIPPET * (len(hits) - len(top))
         budget = max(SHORT_SNIPPET, (self.config.max_chars - taken) * 9 // 10 // max(1, len(top)))
 
-        def read(hit: SearchResult, parent: Deadline) -> SearchResult:
-            job = Deadline(FULL_SECONDS, parent, self.budget)
-            page = self.fetch(hit.url, fresh=query.livecrawl == "preferred", deadline=job)
+        def read(hit: SearchResult, deadline: Deadline) -> SearchResult:
+            deadline = Deadline(FULL_SECONDS, deadline, self.budget)
+            page = self.fetch(hit.url, fresh=query.livecrawl == "preferred", deadline=deadline)
             if page.obstacle or not page.content:
                 raise WebSearchError("unreadable", OBSTACLES.get(page.obstacle, "It has no text."))
             if hit.read_on and hit.read_on.get("full_page"):  # what matched is outside the main content
                 return hit
             start = body_start(page)
             find = partial(best_passages, page, [query.text, *query.also], budget, start=start)
-            best = within(job, find).passages if fitting(page.content, start, budget) < len(page.content) else []
+            best = within(deadline, find).passages if fitting(page.content, start, budget) < len(page.content) else []
             snippet = "\n\n".join(map(Passage.labelled, best))
             return hit._replace(snippet=snippet or shortened(page.content[start:], budget))
 
@@ -10352,7 +10421,7 @@ class Client:
                 hits[int(name)] = outcome
                 progress(f"Read {len(top) - len(jobs.running)} of {len(top)} pages")
 
-    def fetch_through(self, reader: DeepSeek, url: str, parent: Deadline) -> Page:
+    def fetch_through(self, reader: DeepSeek, url: str, deadline: Deadline) -> Page:
         """Have a provider read a page. It is told no URL whose name or settings show that it is private."""
         url = clean_url(url)
         host, port = endpoint_of(url)
@@ -10360,13 +10429,14 @@ class Client:
         is_named = self.network.policy.private.has(host, port) or self.network.has_login(url)
         if special_kind(host) or looks_local(host) or is_named:
             raise WebSearchError("refused", f"Refused: {host} is private, and DeepSeek cannot reach it. Use web_fetch.")
-        deadline = Deadline(FETCH_SECONDS, parent)
+        deadline = Deadline(FETCH_SECONDS, deadline)
 
-        def read(job: Deadline) -> Page:
-            self.downloader.check(url, False, job)
-            return reader.read_page(url, job)
+        def read(deadline: Deadline) -> Page:
+            self.downloader.check(url, False, deadline)
+            return reader.read_page(url, deadline)
 
-        page: Page = self.pages.get((url, reader), partial(within, deadline, read), deadline)
+        page = self.pages.get((url, reader), partial(within, deadline, read), deadline)
+        assert page
         return page
 
 
@@ -10482,13 +10552,13 @@ def outline(page: Page, budget: int) -> str:
     return "\n".join([f"(start_index and heading{sampled})", *shown[::step]])
 
 
-def render_page(page: Page, lines: Names, **parts: str) -> str:
+def render_page(page: Page, lines: Sequence[str], **parts: str) -> str:
     facts = present({"Title": page.title, "URL": without_fragment(page.url), "Published": page.date})
     info = "\n".join(f"{name}: {value}" for name, value in facts.items())
     return "\n".join([*lines, *(f"Note: {note}" for note in page.notes), fenced(info=info, **parts)])
 
 
-def fragment_start(page: Page, url: str) -> tuple[int, Texts]:
+def fragment_start(page: Page, url: str) -> tuple[int, list[str]]:
     """A fragment names an anchor, or else a heading by its text."""
     asked = url.partition("#")[2].partition(":~:")[0].strip()
     fragment = asked or page.url.partition("#")[2]
@@ -10554,13 +10624,13 @@ def render_passages(page: Page, arguments: Json, max_chars: int, deadline: Deadl
     return render_page(page, lines, text="\n\n".join(map(Passage.labelled, found.passages))) if found.passages else ""
 
 
-def text_argument(value: Any) -> str | None:
+def text_argument(value: object) -> str | None:
     if not isinstance(value, (str, int, float)):
         raise TypeError
     return well_formed(str(value)).strip() or None
 
 
-def list_argument(value: Any) -> list[Any]:
+def list_argument(value: object) -> list[Any]:
     if not isinstance(value, (str, list)):
         raise TypeError
     parsed = parse_json(value) if isinstance(value, str) else value
@@ -10588,7 +10658,7 @@ class Parameter(NamedTuple):
 
     type: str
     description: str
-    choices: Names = ()
+    choices: Sequence[str] = ()
     least: int | None = None
     most: int | None = None
     is_listed: bool = True  # one that is not costs no room in tools/list, but works all the same
@@ -10677,7 +10747,8 @@ def run_deepseek_search(arguments: Json, context: Context) -> Outcome:
 
 
 def run_deepseek_fetch(arguments: Json, context: Context) -> Outcome:
-    reader: Any = context.client.providers[DeepSeek.name]
+    reader = context.client.providers[DeepSeek.name]
+    assert isinstance(reader, DeepSeek)
     page = context.client.fetch_through(reader, arguments["url"], context.deadline)
     text = render_part(page, "deepseek_fetch", {"max_length": 8000, **arguments}, context.client.config.max_chars)
     return text if page.content else UNREAD, page
@@ -11034,7 +11105,7 @@ class Server:
             self.take(item, peer, exchange)
         return exchange
 
-    def take(self, message: Any, peer: Peer, exchange: Exchange) -> None:
+    def take(self, message: object, peer: Peer, exchange: Exchange) -> None:
         fields = as_object(message)
         era: Era = LegacyEra
         identity = fields.get("id")
@@ -11226,7 +11297,7 @@ def check_request(verb: str, headers: Headers, config: Config) -> None:
         raise HttpRefusal(415, "Send Content-Type: application/json.")
 
 
-def read_exactly(stream: Any, size: int, until: float) -> bytes:
+def read_exactly(stream: io.BufferedIOBase, size: int, until: float) -> bytes:
     data = bytearray()
     while len(data) < size:
         if time.monotonic() > until or not (piece := stream.read1(size - len(data))):
@@ -11235,7 +11306,7 @@ def read_exactly(stream: Any, size: int, until: float) -> bytes:
     return bytes(data)
 
 
-def read_body(stream: Any, headers: Headers) -> bytes:
+def read_body(stream: io.BufferedIOBase, headers: Headers) -> bytes:
     length = headers.get("content-length")
     coding = headers.get("transfer-encoding")
     until = time.monotonic() + IDLE_SECONDS
@@ -11248,7 +11319,7 @@ def read_body(stream: Any, headers: Headers) -> bytes:
     return read_exactly(stream, int(length or 0), until)
 
 
-def read_chunked(stream: Any, until: float) -> bytes:
+def read_chunked(stream: io.BufferedIOBase, until: float) -> bytes:
     """http.server would take a chunked body for an empty one, and its chunks for the next request."""
     body = bytearray()
     while found := CHUNK_SIZE.fullmatch(stream.readline(1024).decode("latin-1")):
@@ -11277,12 +11348,14 @@ def health(client: Client) -> tuple[int, Json]:
 class HttpCall:
     """Answers one HTTP request, given http.server's handler for it."""
 
-    def __init__(self, handler: Any, server: Server):
+    def __init__(self, handler: BaseHTTPRequestHandler, server: Server):
         self.handler = handler
         self.server = server
         # Repeated headers are joined, so two lengths or two hosts fail their checks.
-        self.headers = {name.lower(): ",".join(handler.headers.get_all(name)).strip(" \t") for name in handler.headers}
-        self.extra: Lookup = {}
+        self.headers = {
+            name.lower(): ",".join(handler.headers.get_all(name, [])).strip(" \t") for name in handler.headers
+        }
+        self.extra: dict[str, str] = {}
 
     def answer(self) -> None:
         try:
@@ -11386,7 +11459,7 @@ class HttpCall:
             pass
 
 
-def make_http_server(server: Server, answering: set[HttpCall]) -> Any:
+def make_http_server(server: Server, answering: set[HttpCall]) -> TCPServer:
     import socket
     import socketserver
     from http.server import BaseHTTPRequestHandler
@@ -11418,7 +11491,7 @@ def make_http_server(server: Server, answering: set[HttpCall]) -> Any:
 
         do_GET = do_HEAD = do_DELETE = do_PUT = do_PATCH = do_OPTIONS = do_POST
 
-        def log_message(self, format: str, *args: Any) -> None:
+        def log_message(self, format: str, *args: object) -> None:
             """The audit lines stand in for an access log."""
 
     class Listener(socketserver.ThreadingTCPServer):  # http.server's own would wait on a DNS look-up to start
@@ -11438,7 +11511,7 @@ def make_http_server(server: Server, answering: set[HttpCall]) -> Any:
 def serve_http(server: Server) -> None:
     answering: set[HttpCall] = set()
     with make_http_server(server, answering) as listener:
-        host, port = listener.server_address[:2]
+        host, port = listener.socket.getsockname()[:2]
         log(f"Serving MCP at http://{f'[{host}]' if ':' in host else host}:{port}/mcp")
         serve_until_stopped(server, partial(listener.serve_forever, POLL_SECONDS))
         listener.shutdown()
@@ -11480,7 +11553,7 @@ def versions() -> Iterator[str]:
         yield "SQLite with FTS5 is missing (needed for --index)"
 
 
-def inherited_variables() -> Lookup:
+def inherited_variables() -> dict[str, str]:
     """What other programs' variables add to our settings, with each proxy's login masked however it was typed."""
     found = present({name: os.getenv(name.lower()) or os.getenv(name) for name in NETWORK_VARIABLES.split()})
     return {name: without_login(value) if "PROXY" in name else value for name, value in found.items()}
@@ -11627,7 +11700,7 @@ def add_index_arguments(parser: argparse.ArgumentParser) -> None:
     add("--remove", action="append", metavar="SOURCE", help="drop a source")
 
 
-def parse_command_line(argv: Names) -> Json:
+def parse_command_line(argv: Sequence[str]) -> Json:
     import argparse
 
     secrets = ", ".join(variable_of(name) for name, row in SETTINGS.items() if row.secret)
@@ -11712,7 +11785,7 @@ def run_command(client: Client, options: Json) -> bool:
     return True
 
 
-def main(argv: Names | None = None) -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     """Exit codes: 0 for success, 1 for a failure, 2 for a mistake in the command or the settings."""
     gc.set_threshold(20_000)  # a page is thousands of objects with no cycles; collecting every 700 wastes a tenth
     options = parse_command_line(sys.argv[1:] if argv is None else argv)
