@@ -4769,9 +4769,13 @@ class OpenXmlReader(XmlReader):
 
     def on_r(self, xml: Element) -> Items:
         """A run of a shape's text."""
-        items = in_font(value_at(xml, "rPr/sym", "typeface"), self.inside(xml), MOVED_SYMBOLS)
-        items = marked(items, [value_at(xml, "rPr", "strike"), script_at(integer(value_at(xml, "rPr", "baseline")), 0)])
-        link = self.links.get(value_at(xml, "rPr/hlinkClick", "id"), "")
+        items = self.inside(xml)
+        if (style := xml.find("rPr")) is None:
+            return items
+        items = in_font(attribute(style.find("sym"), "typeface"), items, MOVED_SYMBOLS)
+        if style.get("strike") in TYPE_MARKS or style.get("baseline", "0") != "0":  # few are
+            items = marked(items, [style.get("strike"), script_at(integer(style.get("baseline")), 0)])
+        link = self.links.get(attribute(style.find("hlinkClick"), "id"), "")
         return [element("a", items, href=link)] if ":" in link else items
 
     def on_AlternateContent(self, xml: Element) -> Items:
@@ -8397,7 +8401,11 @@ def text_lines(body: str) -> str:
 
 
 def figures_in(line: str) -> set[str]:
-    return set(FIGURES.findall(line))
+    return set(FIGURES.findall(" ".join(set(line.split()))))  # a book has few different words
+
+
+def has_figures_of(line: str, text: str) -> bool:
+    return all(re.search(rf"{figure}(?<!\d{figure})(?!\d)", text) for figure in figures_in(line))
 
 
 class Match:
@@ -8425,23 +8433,35 @@ class Match:
         *lines, self.other_line = self.body.split("\n")
         self.lines = WordLines(dict(enumerate(lines)), self.deadline)
         self.text = text_lines(self.body)
+        self.ends = list(accumulate(len(line) + 1 for line in lines))
+        self.found: dict[str, tuple[int, Counter[int]]] = {}
+
+    def occurrences(self, needle: str) -> tuple[int, Counter[int]]:
+        """How often the page has a needle, and unless that is too often, each passage. A book is scanned only once."""
+        if needle not in self.found:
+            self.deadline.check()
+            *before, rest = self.body.split(needle, TOO_FREQUENT)
+            if len(before) == TOO_FREQUENT:
+                self.found[needle] = (TOO_FREQUENT + rest.count(needle), Counter())
+            else:
+                ends = accumulate(len(text) + len(needle) for text in before)
+                in_text = (end for end in ends if end <= len(self.text))
+                self.found[needle] = (len(before), Counter(map(partial(bisect_right, self.ends), in_text)))
+        return self.found[needle]
 
     def density(self, rarity: Mapping[str, float]) -> float:
         """How much likelier the needles are here than anywhere, by the opening, the page and its best passage."""
         whole = 0.0
         gains: Scores = defaultdict(float)
         for needle, weight in rarity.items():
-            count = self.body.count(needle)
-            rate = self.opening.count(needle) / (len(self.opening) + LINE_PADDING) + count / (
-                len(self.body) + LINE_PADDING
-            )
+            count, in_lines = self.occurrences(needle)
+            rate = self.opening.count(needle) / (len(self.opening) + LINE_PADDING)
+            rate += count / (len(self.body) + LINE_PADDING)
             base = 1 + DENSITY * weight * rate
             whole += math.log(base)
-            if 0 < count < TOO_FREQUENT:
-                for number, line in self.lines.holders(needle):
-                    gains[number] += math.log(
-                        1 + DENSITY * weight * line.count(needle) / (len(line) + LINE_PADDING) / base
-                    )
+            for number, times in in_lines.items():
+                size = len(self.lines.lines[number]) + LINE_PADDING
+                gains[number] += math.log(1 + DENSITY * weight * times / size / base)
         if gains and not self.best_line:
             self.best_line = self.lines.lines[max(gains, key=gains.__getitem__)]
         return whole + max(gains.values(), default=0)
@@ -8455,10 +8475,7 @@ class Match:
     def differs_from(self, other: Match) -> bool:
         """Whether a figure or the answer was changed. A page's source, or a book that holds it, may number it anew."""
         if self.name != other.name or suffix_of(self.url) != suffix_of(other.url):
-            return not (
-                figures_in(self.best_line) <= figures_in(other.body)
-                or figures_in(other.best_line) <= figures_in(self.body)
-            )
+            return not (has_figures_of(self.best_line, other.body) or has_figures_of(other.best_line, self.body))
         is_amended = 0 < len(set(self.best_line.split()) ^ set(other.best_line.split())) <= 2  # such as by a "not"
         return is_amended or figures_in(self.text) != figures_in(other.text)
 
