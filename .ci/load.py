@@ -72,7 +72,8 @@ def many_pdfs(server):
             seen.append(len(process.children()))
     good, seconds = sum("Tide table 4" in call.result() for call in calls), time.monotonic() - started
     show("100 clients, 300 PDFs", [["right", good], ["seconds", seconds], ["most child processes", max(seen)]])
-    assert good == 300 and max(seen) <= 20
+    assert good == 300
+    assert max(seen) <= product.PDF_CHILDREN + 1
 
 
 def large_pages(server):
@@ -90,7 +91,8 @@ def large_pages(server):
     peak, pings = max(seen)[0], sorted(ping for _, ping in seen)
     rows = [["read", good], ["peak MB", peak], ["median ping, ms", pings[len(pings) // 2]], ["slowest", pings[-1]]]
     show("12 pages of 20 MB at once", rows)
-    assert good and peak < 1000
+    assert good == 12
+    assert peak < 1000
 
 
 def faulty(request):
