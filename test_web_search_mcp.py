@@ -1824,6 +1824,33 @@ def test_every_installed_manual_is_read_in_every_mode():
             assert list(faults_in_any_mode(path.read_bytes())) == [], path
 
 
+@pytest.mark.parametrize(
+    ("html", "markdown"),
+    [
+        ("<table><tr><td>a<td>b<tr hidden style='height:0;overflow:hidden'><td>c<td>d</table>", "a\n\nb"),
+        ("<a role=gridcell href=http://h/>one</a>", "[one](http://h/)"),
+        ("<img role=cell alt=Desk src=http://h/>", "![Desk](http://h/)"),
+        ("<pre role=grid>a   b</pre>", "```\na   b\n```"),
+        ("<ol role=grid><li role=row>a<li role=row>b</ol>", "1. a\n2. b"),
+        ("<a role=row href=http://h/><span role=cell>a</span></a>", "[a](http://h/)"),
+        ("<h2>Title <a class=headerlink href=#t>#</a> <span>new</span></h2>", "## Title new"),
+        ("x<time datetime=2020-01-01> </time>y", "x 2020-01-01 y"),
+        ("<li class=checked><pre>a</pre></li>", "- [x]\n\n  ```\n  a\n  ```"),
+    ],
+)
+def test_a_role_a_tick_or_a_date_takes_nothing_from_its_element(html, markdown):
+    assert w.extract(html, full_page=True).content == markdown
+
+
+@pytest.mark.parametrize(
+    "box", ["<div class=form-example><pre>okapi</pre></div>", "<div class='note widget'><p>okapi</div>"]
+)
+def test_code_and_notes_amid_an_article_stay_whatever_their_class(box):
+    paragraphs = [f"<p>{number} {PROSE}</p>" for number in range(12)]
+    html = "<meta property=article:published_time content=2020-01-01><h1>Ferry</h1><article>"
+    assert "okapi" in w.extract(html + "".join([*paragraphs[:6], box, *paragraphs[6:]])).content
+
+
 # ======================================================================================================================
 # Readers
 # ======================================================================================================================
@@ -2181,6 +2208,23 @@ def test_vertical_japanese_is_read_from_right_to_left():
 
 def test_text_outside_the_visible_page_is_left_out():
     assert pdf_lines(text_at(50, 700, "Seen") + text_at(400, 700, "Cut off"), page="/CropBox[0 0 300 800]") == ["Seen"]
+
+
+def test_a_word_that_crosses_the_pages_edge_stays_whole():
+    assert pdf_lines(text_at(250, 700, "Total 1234567890 unseen"), page="/CropBox[0 0 300 800]") == ["Total 1234567890"]
+
+
+def test_a_line_that_wavers_keeps_its_spaces():
+    assert pdf_lines("BT/F 12 Tf -2 Tw 50 700 Td(was )Tj 1 Ts(1500 )Tj 0 Ts(euros)Tj ET") == ["was 1500 euros"]
+
+
+def test_underscores_in_a_name_are_no_blank():
+    assert pdf_lines(text_at(50, 700, "Set MY___VAR now")) == ["Set MY___VAR now"]
+
+
+def test_a_large_figure_does_not_merge_the_lines_beside_it():
+    lines = pdf_lines("BT/F 30 Tf 50 700 Td(25)Tj ET " + text_at(92, 713, "Main Street", "Open daily"))
+    assert [line.strip() for line in lines] == ["25 Main Street", "Open daily"]
 
 
 def test_a_footer_further_left_does_not_indent_the_text():
@@ -4792,6 +4836,7 @@ def test_a_slip_is_assumed_only_when_nothing_else_would_be_found(tmp_path):
         ("DIN 5008", "DIN5008"),
         ("letters after DIN 5008?", "DIN5008"),
         ("EN 1090", "EN1090"),
+        ("AS 400", "AS400"),
         ("Installation", "Softwareinstallation"),
         ("Administration", "Systemadministration"),
         ("verzekering", "ziektekostenverzekering"),
@@ -4935,13 +4980,19 @@ KEY_LINE = "MIIEvQIBADANBgkqhkiG9w0BAQEFAASCBKcwggSjAgEAAoIBAQC7VJTUt9Us8cKj"
         ("a.md", f"> -----BEGIN EC PRIVATE KEY-----\n> {KEY_LINE}"),
         ("a.html", f"<p>{PROSE}<p hidden>-----BEGIN RSA PRIVATE KEY-----<br>{KEY_LINE}"),
         ("a.dat", f"PuTTY-User-Key-File-3: ssh-rsa\nPrivate-Lines: 1\n{KEY_LINE}"),
+        (
+            "a.yaml",
+            "tls.key: " + base64.b64encode(f"-----BEGIN RSA PRIVATE KEY-----\n{KEY_LINE * 2}".encode()).decode(),
+        ),
+        ("a.text", f"-----BEGIN RSA PRIVATE KEY-----\n{KEY_LINE[:48]}\n{KEY_LINE[:48]}"),
         ("web.config", "password"),
         ("DfsrPrivate/letter.txt", "deleted"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_file_with_a_private_key_is_skipped_but_not_a_manual_about_keys(tmp_path, name, text):
-    manual = f"-----BEGIN PRIVATE KEY-----\n... (your key) ...\n-----END PRIVATE KEY-----\nIts hash: {KEY_LINE}"
+    manual = "-----BEGIN PRIVATE KEY-----\n... (your key) ...\n-----END PRIVATE KEY-----\n"
+    manual += f"It starts with `-----BEGIN PRIVATE KEY-----`. Its hash: {KEY_LINE}"
     using = library(tmp_path, {name: text, "manual.md": manual}, address="https://docs.example")
     assert names(using.search("site:docs.example")) == ["manual.md"]
 
@@ -4987,8 +5038,15 @@ def wiki_of(serve, count):
 
 @pytest.mark.parametrize(
     "wall",
-    ["<form>Log in <input type=password></form>", redirect("/login"), redirect("http://localhost:9/"), reply("", 403)],
-    ids=range(4),
+    [
+        "<form>Log in <input type=password></form>",
+        "<meta http-equiv=refresh content='0;url=/login?next=/a'>",
+        redirect("/login"),
+        redirect("http://localhost:9/"),
+        redirect("http://localhost:9/users/sign_in", 301),
+        reply("", 403),
+    ],
+    ids=range(6),
 )
 def test_an_update_fails_if_one_page_that_it_once_read_meets_a_login(serve, tmp_path, wall):
     site, using = wiki_of(serve, 12), client(index=tmp_path / "i.db", headers=LOGIN)
@@ -5047,6 +5105,45 @@ def test_a_crawl_with_a_login_lists_the_links_that_it_did_not_request(serve, tmp
         ("1", "query?by=…", "/query?by=id"),
     ]
     assert targets(site) == {"/", "/Fin/", "/Fin/doc"}
+
+
+def test_a_sitemap_that_fails_removes_no_page_and_fails_the_update(serve, tmp_path):
+    site, using = wiki_of(serve, 2), client(index=tmp_path / "i.db", headers=LOGIN)
+    site.routes["/sitemap.xml"] = f"<urlset><loc>{site.url}/a</loc><loc>{site.url}/b</loc></urlset>"
+    index(using, site.url)
+    site.routes["/sitemap.xml"] = reply("", 503)
+    with fails("unreadable", "A sitemap was not read"):
+        index(using)
+    assert sorted(names(using.search("common"))) == ["a", "b"]
+
+
+@pytest.mark.parametrize("blank", ["", "<div id=root></div><script src=app.js></script>"])
+def test_an_update_fails_if_a_page_that_it_once_read_shows_nothing(serve, tmp_path, blank):
+    site, using = wiki_of(serve, 12), client(index=tmp_path / "i.db")
+    index(using, site.url)
+    site.routes["/a"] = blank
+    with fails("unreadable", "can no longer be read"):
+        index(using)
+
+
+def test_a_host_that_the_operator_has_not_opened_is_not_blamed_on_a_login(serve, tmp_path):
+    index(client(index=tmp_path / "i.db"), wiki_of(serve, 2).url)
+    with fails("unreadable", "--allow-private") as caught:
+        index(client(index=tmp_path / "i.db", allow_private=None))
+    assert "login" not in str(caught.value)
+
+
+def test_a_yaml_files_first_document_is_no_front_matter(tmp_path):
+    using = library(tmp_path, {"a.yml": "---\nname: billing\nport: 8443\n---\nname: other\n"})
+    assert "8443" in using.search("billing port")[0].snippet
+
+
+@pytest.mark.parametrize(
+    "front",
+    ['title: "Hi"\n  # comment', 'title = "Hi"\n  draft = false', "last updated: 3\ntitle: Hi", "$id: 3\ntitle: Hi"],
+)
+def test_front_matter_gives_its_title_and_no_more(front):
+    assert w.extract(f"---\n{front}\n---\ntext".encode(), "a.md").title == "Hi"
 
 
 def test_max_pages_is_remembered_with_its_source(serve, tmp_path):
@@ -5249,6 +5346,22 @@ def test_callers_of_one_failing_url_share_its_failure(serve, monkeypatch):
         calls = [pool.submit(using.fetch, site.url) for _ in range(6)]
     assert [call.exception().status for call in calls] == [503] * 6
     assert len(site.seen) == 1
+
+
+def test_one_waiting_caller_takes_over_from_one_that_gave_up(monkeypatch):
+    waiting, await_end = threading.Semaphore(0), w.Attempt.await_end
+    monkeypatch.setattr(w.Attempt, "await_end", lambda *arguments: waiting.release() or await_end(*arguments))
+    cache, others = w.Cache(10, len), [4, 3]
+
+    def make():
+        assert all(waiting.acquire(timeout=PATIENCE) for _ in range(others.pop(0)))
+        if others:
+            raise w.WebSearchError("timeout", "")
+        return "page"
+
+    with ThreadPoolExecutor(5) as pool:
+        calls = [pool.submit(cache.get, "key", make, w.Deadline()) for _ in range(5)]
+    assert [call.result() for call in calls if not call.exception()] == ["page"] * 4
 
 
 def test_images_count_against_the_cache(serve, monkeypatch):
@@ -5566,7 +5679,6 @@ def test_healthz_needs_no_token_and_gives_nothing_away(start):
     assert (answer.status_code, answer.json(), "Server" in answer.headers) == (200, {"status": "ok"}, False)
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows ends a process without a signal")
 def test_healthz_fails_while_the_index_cannot_be_searched(indexed, start):
     path = Path(indexed.config.index[0])
     sound, server = path.read_bytes(), Http(start, "--index", path)
@@ -5577,7 +5689,10 @@ def test_healthz_fails_while_the_index_cannot_be_searched(indexed, start):
         assert path.name not in answer.text
 
 
-def test_healthz_fails_once_a_search_has_met_damage(indexed):
+@pytest.mark.parametrize("count", [1, 2])
+def test_healthz_fails_once_a_search_has_met_damage(indexed, tmp_path, count):
+    w.Index(tmp_path / "other.db").add_page("https://h.example/", "Other", "text")
+    indexed = client(index=[*indexed.config.index, tmp_path / "other.db"][:count])
     with contextlib.closing(sqlite3.connect(indexed.config.index[0])) as db, db:
         db.execute("UPDATE copies SET content = 'garbled' WHERE content LIKE '%VPN%'")
     with fails("setup", "damaged"):
@@ -5585,6 +5700,7 @@ def test_healthz_fails_once_a_search_has_met_damage(indexed):
     assert w.health(indexed)[0] == 503
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows ends a process without a signal")
 def test_sigterm_finishes_the_calls_in_flight_and_exits_0(mcp, serve):
     release = threading.Event()
     site = serve({"/": lambda _: release.wait(PATIENCE) and "late"})

@@ -33,8 +33,8 @@ Hosts it may contact.
     redirect (sections 5 and 20).
   * Your proxy and your DNS resolver, which on macOS the system's proxy rules may ask too. There is no telemetry
     and no update check.
-What sites see. A single fetch poses as Chrome (BROWSER_AGENT), unless --user-agent is set. Crawls and providers get
-  our own name. TLS is always verified, but with VERIFY_X509_STRICT off, as it was before Python 3.13, since that flag
+What sites see. A single fetch poses as Chrome (BROWSER_AGENT), and a crawl gives our own name, unless --user-agent
+  is set. TLS is always verified, but with VERIFY_X509_STRICT off, as it was before Python 3.13, since that flag
   rejects the CAs of many inspection proxies.
 Where credentials go. A key goes to its provider, and a header in WEB_SEARCH_HEADERS to its host. The client
   certificate is shown to those hosts, to your endpoints and proxy, to indexed sites and to --client-cert-hosts.
@@ -725,10 +725,12 @@ class Attempt:
         self.ended = threading.Event()
         self.failure: WebSearchError | None = None
 
-    def await_end(self, deadline: Deadline) -> None:
+    def await_end(self, deadline: Deadline) -> bool:
+        """Share its failure. False if it was only given up, by its caller's own timeout or cancellation."""
         deadline.wait(self.ended.wait)
-        if self.failure and self.failure.kind not in ("timeout", "cancelled"):  # those were that caller's own
+        if self.failure and self.failure.kind not in ("timeout", "cancelled"):
             raise self.failure.saying(self.failure.message)
+        return self.failure is None
 
 
 class Cache(Generic[T]):
@@ -747,10 +749,11 @@ class Cache(Generic[T]):
 
     def get(self, key: object, make: Callable[[], T], deadline: Deadline, fresh: bool = False) -> T:
         own = Attempt()
-        with self.lock:
-            first = own if fresh else self.attempts.setdefault(key, own)
-        if first is not own:
-            first.await_end(deadline)
+        while not fresh:
+            with self.lock:
+                first = self.attempts.setdefault(key, own)
+            if first is own or first.await_end(deadline):
+                break
         try:
             return self.kept_or_made(key, make, fresh)
         except WebSearchError as error:
@@ -1462,7 +1465,7 @@ def without_keys(text: str) -> str:
 CHUNK = 64 * 1024
 CONNECT_SECONDS = 4  # for each address but a host's last, so that a dead IPv6 route does not use up the deadline
 LOOKUP_SECONDS = 2  # behind a proxy, where our own resolver may have no way out
-KEEP_SECONDS = 120  # a firewall may forget an idle connection without a word, mostly after four minutes or more
+KEEP_SECONDS = 60  # a firewall may forget an idle connection without a word, mostly after some minutes
 KEPT_CONNECTIONS = 16
 OWN_AGENT = f"{NAME}/{__version__}"
 TLS_REMEDY = (
@@ -1580,6 +1583,14 @@ class Connection:
         with suppress(OSError):
             if self.duplicate:
                 self.duplicate.shutdown(socket.SHUT_RDWR)
+
+    def expect_life(self) -> None:
+        """Have the system give up soon if a request is not even acknowledged, as after a change of network."""
+        import socket
+
+        with suppress(OSError, AttributeError):  # only Linux can
+            if self.duplicate:
+                self.duplicate.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, CONNECT_SECONDS * 1000)
 
     def close(self) -> None:
         self.watch(None)
@@ -1850,6 +1861,7 @@ class Network:
         prepared = self.prepare(request._replace(headers={**request.headers, **self.operator_headers(request.url)}))
         url = str(prepared.url)
         if kept := self.idle.take(site_of(url)):
+            kept.expect_life()
             try:
                 return self.call_over(kept, prepared, deadline)
             except WebSearchError as error:
@@ -2167,7 +2179,8 @@ def is_at_edge(node: Node, run: Sequence[Item]) -> bool:
 def is_permalink(link: Node, run: Sequence[Item]) -> bool:
     """Amid other text, a # or a § is a word of it."""
     sign = visible(link.text().strip(EDGES))
-    is_mark = sign in ("¶", "🔗") or (sign in ("#", "§") and is_at_edge(link, run))
+    is_named = any(name in link.source for name in ("anchor", "headerlink", "permalink"))
+    is_mark = sign in ("¶", "🔗") or (sign in ("#", "§") and (is_at_edge(link, run) or is_named))
     return is_mark and "#" in link.get("href")
 
 
@@ -2452,7 +2465,7 @@ def spell_tick(node: Node, parent: Node) -> None:
     states = " ".join(map(node.get, ("class", *TICK_ATTRIBUTES))).lower().split()
     mark = "[ ] " if TICKED.isdisjoint(states) else "[x] "
     if node.tag == "li" and not node.text().lstrip().startswith(("[x]", "[ ]")):
-        while node.is_block and (inner := node.elements()) and inner[0].is_block and not leads_with_text(node):
+        while (inner := node.elements()) and inner[0].tag in ("p", "div", *HEADINGS) and not leads_with_text(node):
             node = inner[0]
         node.children.insert(0, mark)
     elif parent.tag in HOLDS_TICKS and "checkbox" in node.source and node.tag != "input" and not node.has_text():
@@ -2472,7 +2485,8 @@ def spell_emoji(node: Node, parent: Node) -> None:
 
 def spell_time(node: Node, parent: Node) -> None:
     if not node.has_text():
-        node.children = [visible(node.get("datetime"))]
+        day = visible(node.get("datetime"))
+        node.children += [GAP, day, GAP] if node.children else [day]
 
 
 def spell_picture(node: Node, parent: Node) -> None:
@@ -2567,9 +2581,18 @@ ARIA_TAGS = by_word(
 
 
 def take_role(node: Node, parent: Node) -> None:
-    """A part of a table that is made of other elements."""
-    if node.tag not in TABLE_PARTS:
-        rewrite(node, ARIA_TAGS.get(node.get("role"), node.tag), *node.children)
+    """A part of a table that is made of other elements. One that is also a link or a picture stays that too."""
+    tag = ARIA_TAGS.get(node.get("role"))
+    if node.tag in TABLE_PARTS or not tag:
+        return
+    if tag in CELLS:
+        inner = Node(node.tag, node.source)
+        inner.children = node.children
+        rewrite(node, tag, *([inner] if node.tag in CODE_TAGS.union(["a", "img", "ol", "ul"]) else node.children))
+    elif cell := node.find(*CELLS):
+        if node.tag == "a":
+            cell.children = [element("a", cell.children, href=node.get("href"))]
+        rewrite(node, tag, *node.children)
 
 
 Spelling = Callable[[Node, Node], None]
@@ -2690,6 +2713,10 @@ def hides(style: str, source: str) -> bool:
     if ";color:transparent;" in style and "clip" not in source:  # else the letters are filled with a gradient
         return True
     return bool(INVISIBLE_STYLE.search(style) or (NO_OPACITY.search(style) and not FADES_IN.search(source)))
+
+
+def is_only_off_screen(node: Node) -> bool:
+    return is_off_screen(node.style()) and not node.has("hidden") and not INVISIBLE_STYLE.search(node.style())
 
 
 def is_hidden(node: Node) -> bool:
@@ -2916,7 +2943,7 @@ class TreeBuilder(HTMLParser):
         if "spoken" in traits and not is_table_part and not self.is_in_cell():
             self.open[-1].children.append(GAP)  # it is for screen readers alone, but in a table it names the figures
             return False
-        is_hidden = "hidden" in traits and not (is_table_part and is_off_screen(node.style()))
+        is_hidden = "hidden" in traits and not (is_table_part and is_only_off_screen(node))
         if is_hidden and node.tag != "main" and not self.can_be_opened(node):
             self.document.hidden.append(node)
             if node.tag in CELLS and "visibility" in node.source:  # it still takes its column
@@ -3767,7 +3794,8 @@ def foreign_blocks(survey: Survey, found: Tally, area: Area) -> set[int]:
         size = survey.sizes.in_box(box)
         is_pitch = size < SHORT_LINE and any(is_stock_line(block.text) for block in survey.blocks[box.first : box.end])
         is_bar = not cues.isdisjoint(BARS) and (is_pitch or survey.link_sizes.in_box(box) > size / 2)
-        if is_bar or (area.is_article and not cues.isdisjoint(AROUND_ARTICLES)):
+        is_around = area.is_article and not cues.isdisjoint(AROUND_ARTICLES) and "callout" not in cues
+        if is_bar or (is_around and "pre" not in survey.tags[box.first : box.end]):
             foreign.update(range(box.first, box.end))
     return foreign
 
@@ -5389,6 +5417,7 @@ MOVED_SIGN = pattern(r"[\uf020-\uf0ff]")  # a sign of Symbol or Wingdings, as wo
 NO_LETTER = pattern(r"[\x00\x01\x03-\x08\x0b\x0c\x0e-\x1f]")  # a glyph's number, where the font names no letter for it
 CJK_PAIR = pattern(rf"[{CJK}]\s*(?=[{CJK}])")
 ONE_SIGN_TICKS = {"[x]": "☒", "[ ]": "☐"}
+BLANKS = ("___ ", "____ ", "_____")  # to fill in; a name may have three underscores too
 LEVEL = 0.06  # ems; a figure that stands higher or lower than this is raised or lowered
 FIXED_PITCH = 0.6  # ems; what each character takes in most typewriter fonts
 TINY_FONT = 2  # points; a bitmap font states a size under this, whatever its true one is
@@ -5525,10 +5554,11 @@ class PdfText:
                 reach = (last - first) * upright / em
                 is_tight = reach.real <= widest * (steps + 1) or self.is_explained(found[1], reach.real)
                 is_level = abs(reach.imag) < (LEVEL if found[1][-1].isdigit() else 0.2)
-                if not is_tight or not is_level or not self.is_on_page(first, last):
+                # A word that crosses the page's edge stays whole, since half a figure would read as another.
+                if not is_tight or not is_level or not (fineness or self.is_on_page(first, last)):
                     self.cut(found.span(), pieces, fineness + 1)
                     continue
-            if steps or self.is_on_page(first, first):
+            if (steps and not fineness) or self.is_on_page(first, first) or self.is_on_page(last, last):
                 self.unmapped += (end - start) * self.is_unmapped(start)
                 pieces.append(PdfPiece(start, end, found.end(), first * upright, last * upright, upright, em))
 
@@ -5603,10 +5633,12 @@ def struck_text(text: str, piece: PdfPiece, struck: set[int]) -> str:
 
 def joined_to(words: str, before: PdfPiece, piece: PdfPiece, text: PdfText) -> str:
     """A run's words as they are when a piece on another level follows. PDFium may have put a space between them."""
+    rise = (before.last.imag - piece.first.imag) / before.em
+    if abs(rise) <= 0.15 and 0.9 < piece.em / before.em < 1.1:  # the line only wavers, as under a scan
+        return words
     if piece.first.real - text.extent(before.end - 1, before.upright)[1] > 0.15 * max(before.em, piece.em):
         return words
     words = words.rstrip()
-    rise = (before.last.imag - piece.first.imag) / before.em
     follows_digit = words[-1].isdigit()
     is_figure = bool(FIGURE.match(text.text, piece.start))
     if piece.em > 1.1 * before.em:  # it is back on the line
@@ -5617,16 +5649,18 @@ def joined_to(words: str, before: PdfPiece, piece: PdfPiece, text: PdfText) -> s
 
 
 def run_of(pieces: Sequence[PdfPiece], text: PdfText, struck: set[int]) -> PdfRun:
-    base = before = pieces[0]
+    before = pieces[0]
     words = ""
+    is_level = True
     for piece in pieces:
         if abs(piece.first.imag - before.last.imag) > LEVEL * before.em and words:
             words = joined_to(words, before, piece, text)
-            base = max(base, piece, key=attrgetter("em"))
+            is_level = False
         words += struck_text(text.text, piece, struck) if struck else text.text[piece.start : piece.stop]
         before = piece
     words = " ".join(words.split())
     words = words.replace("~~~~", "").replace("~~ ~~", " ") if struck else words
+    base = pieces[0] if is_level else max(pieces, key=lambda piece: (piece.end - piece.start, piece.em))
     return PdfRun(words, pieces[0].first.real, base.first.imag, base.em, base.upright.real < 0.9)
 
 
@@ -5639,7 +5673,7 @@ def pdf_runs(text: PdfText, strokes: Sequence[PdfStroke]) -> Iterator[PdfRun]:
     for number, (piece, following) in enumerate(zip(pieces, pieces[1:]), 1):
         gap = (following.first - piece.last) / (piece.em if piece.em > following.em else following.em)
         # No more than the last character and a space lie between. A field's value will stand after its blank.
-        if abs(gap) > 1.3 or abs(gap.imag) > 0.7 or text.text.startswith("___", piece.start):
+        if abs(gap) > 1.3 or abs(gap.imag) > 0.7 or text.text.startswith(BLANKS, piece.start):
             yield run_of(pieces[first:number], text, struck)
             first = number
     if pieces:
@@ -6185,15 +6219,16 @@ NOT_IN_SLUG = pattern(r"[^\w -]")
 STORED_FILE = pattern(r"(;base64,)[A-Za-z0-9+/=]{500,}")  # a picture in a data: address would fill the reply
 # A rule, some prose and another rule are no front matter, so its first line that is no comment must name a field.
 FRONT_MATTER = pattern(
-    r"(?s)\s{0,99}(?:---|\+\+\+)[ \t\r]*\n(?=(?:[ \t\r]*(?:#[^\n]*)?\n){0,30} *(?:[\"']?[\w.-]+[\"']? *[:=]|\[\w|---))"
+    r"(?s)\s{0,99}(?:---|\+\+\+)[ \t\r]*\n"
+    r"(?=(?:[ \t\r]*(?:#[^\n]*)?\n){0,30} *(?:[\"'$@]*[\w.-]+(?: \w+)?[\"']? *[:=]|\[\w|---))"
     r"(.{0,50000}?)(?<=\n)(?:---|\+\+\+|\.\.\.)[ \t\r]*(?:\n[\r\n]*|\Z)"
 )
-FRONT_MATTER_FIELD = pattern(r"(?im)^(title|date|lang) ?[:=] *(?:[>|][-+]?\r?$)?(.*(?:\n +\S.*)*)")
+FRONT_MATTER_FIELD = pattern(r"(?im)^(title|date|lang) ?[:=] *(?:[>|][-+]?\r?$((?:\n +\S.*)*)|(.*))")
 
 
 def body_start(page: Page) -> int:
     """Where a page's text starts, after any front matter."""
-    front = page.media_type in ("text/markdown", "text/plain") and FRONT_MATTER.match(page.content)
+    front = page.media_type == "text/markdown" and FRONT_MATTER.match(page.content)
     return front.end() if front else 0
 
 
@@ -6243,7 +6278,8 @@ def text_page(text: str, url: str, deadline: Deadline, is_markdown: bool = True)
     text = text if "\n" in text else text.replace("\r", "\n")  # as old Macs end their lines
     text = STORED_FILE.sub(r"\1…", text) if is_markdown else text
     front = FRONT_MATTER.match(text)
-    facts = {name.lower(): unquoted(value) for name, value in FRONT_MATTER_FIELD.findall(front[1] if front else "")}
+    fields = FRONT_MATTER_FIELD.findall(front[1] if front else "")
+    facts = {name.lower(): unquoted(block or line) for name, block, line in fields}
     deadline.reserve(400 * text.count("\n#"))
     start = front.end() if front else 0
     headings: tuple[Heading, ...] = ()
@@ -6364,8 +6400,10 @@ def read_book(reading: Reading) -> Document:
         raise WebSearchError("unreadable", "It is damaged: all its chapters are missing. Get another copy.")
     if missing := spine.count(""):
         reading.notes.append(f"{missing} of its {len(spine)} parts are missing from the file.")
-    ciphers = package.tree(package.find("META-INF", "encryption.xml")).iter("CipherReference")
-    encrypted = {unquote(package.find("", cipher.get("URI", ""))) for cipher in ciphers}
+    encrypted = set()
+    with suppress(WebSearchError):  # a broken list of them costs no chapter
+        ciphers = package.tree(package.find("META-INF", "encryption.xml")).iter("CipherReference")
+        encrypted = {unquote(package.find("", cipher.get("URI", ""))) for cipher in ciphers}
     chapters = []
     for name in filter(None, spine):
         if unquote(name) in encrypted:
@@ -6831,8 +6869,9 @@ class Wording:
         self.phrases = [phrase for phrase in dict.fromkeys(self.required + pairs + whole) if phrase not in units]
         words = [self.typed[term] for term in self.terms]
         self.needed = list(self.terms)  # what a passage must have to hold all of the query
-        for first, second in neighbours:
-            if LETTERS_AND_FIGURE.fullmatch(f"{first} {second}") and occurs(first + second):
+        for first, second in zip(units, units[1 : 2 * MAX_TERMS]):
+            is_meant = second in self.terms and (first in self.terms or self.typed[first].isupper())  # as in A 4
+            if is_meant and LETTERS_AND_FIGURE.fullmatch(f"{first} {second}") and occurs(first + second):
                 self.add_joined(first, second, occurs)
         names = [query, " ".join(dict.fromkeys(words)), *filter(IDENTIFIER.search, words)]
         self.names = list(dict.fromkeys(filter(None, map(name_of, names))))  # what it may be asking the meaning of
@@ -8879,17 +8918,22 @@ class IndexProvider(Provider):
             if not opened:
                 raise problems[0]
             try:
-                if query.is_site_alone:
-                    results = pages_of_sites(opened.values(), query, self.network.policy, deadline)
-                else:
-                    results = IndexSearch(opened, query, self.network.policy, deadline).results()
+                results = self.search_in(opened, query, deadline)
             except imported("sqlite3").Error as error:
-                if len(opened) > 1:
-                    raise database_failure(error, f"One of {', '.join(self.config.index)}") from None
-                raise
+                if len(opened) == 1:
+                    raise
+                for file in opened:  # alone, the damaged one is named
+                    with file.reading(deadline) as db:
+                        self.search_in({file: db}, query, deadline)
+                raise database_failure(error, f"One of {', '.join(self.config.index)}") from None
         results.notes += [f"Not all was searched. {error}" for error in problems]
         results.lasting = False  # so that an update shows at once
         return results
+
+    def search_in(self, opened: Mapping[IndexFile, Database], query: Query, deadline: Deadline) -> Results:
+        if query.is_site_alone:
+            return pages_of_sites(opened.values(), query, self.network.policy, deadline)
+        return IndexSearch(opened, query, self.network.policy, deadline).results()
 
 
 OWN_PROVIDERS = (IndexProvider, Searxng, OwnEngine)
@@ -8944,7 +8988,7 @@ BUSY_SECONDS = 5  # how long an update waits for another to end, or on Windows f
 LINK_TAGS = ("a", "area", "frame", "iframe")
 EXCLUDED = "It matches --exclude."
 NOT_INCLUDED = "It does not match --include."
-UNREADABLE_NOW = "Some files can no longer be read, so their old copies are stale. Mend them, or use --exclude."
+UNREADABLE_NOW = "Some pages can no longer be read, so their old copies are stale. Mend them, or use --exclude."
 RULES_CHANGED = "Pages that it holds are now left out, by its patterns or by a rule."
 
 
@@ -9330,11 +9374,13 @@ NOT_PAGES = pattern(
 NOT_A_PAGE = "It is a picture, a recording, an archive, a program or a program's data."
 # A manual shows a key's first and last lines too, but with words or dots between them.
 PRIVATE_KEY = pattern(
-    r"(?s)BEGIN [A-Z\d ]{0,30}PRIVATE KEY(?:(?!BEGIN |END ).){0,400}?"
-    r"(?:[A-Za-z\d+/]{60}|(?=[A-Za-z+/]{0,40}\d)[A-Za-z\d+/=]{24}(?:[\s\\]|(?<=\\)[nr]){1,20}-{4,5} ?END )"
+    r"BEGIN [A-Z\d ]{0,30}PRIVATE KEY[A-Z ]{0,9}-{4}"
+    r"(?:[^\w<]|(?<=\\)[nr]|<[^<>]{1,80}>|(?:Version|Comment): [^\n<\\]{0,99}(?![^\n<\\])){1,200}?"
+    r"(?:Proc-Type|[A-Za-z\d+/]{40}|(?=[A-Za-z+/]{0,24}\d)[A-Za-z\d+/=]{24,40}\s+-{4,5} ?END )"
+    r"|LS0tLS1CRUdJTi[A-Za-z\d]{0,16}(?:BQUklWQVRF|UFJJVkFURS|IFBSSVZBVEU)[A-Za-z\d+/]{80}"  # all of that in Base64
     r"|Private-Lines: \d+\s+[A-Za-z\d+/]{40}|AGE-SECRET-KEY-1[A-Z\d]{58}"
 )
-KEY_MENTIONS = ("PRIVATE KEY", "Private-Lines", "AGE-SECRET")  # a quick look first
+KEY_MENTIONS = ("PRIVATE KEY", "LS0tLS1CRUdJTi", "Private-Lines", "AGE-SECRET")  # a quick look first
 
 
 def unfit_name(names: Sequence[str]) -> str:
@@ -9369,7 +9415,7 @@ class FolderUpdate(Update):
 
     def likely_cause(self) -> str:
         if KEPT not in self.outcomes.values():
-            return "The folder is empty or closed to this user. Its share may not be mounted."
+            return "The folder is empty, missing or closed to this user. Its share may not be mounted."
         return "Many files are missing or changed. A share below the folder may not be mounted."
 
     def read(self) -> None:
@@ -9385,7 +9431,7 @@ class FolderUpdate(Update):
             if (url in self.owned or is_lost) and not url.startswith(unseen):
                 self.outcomes[url] = GONE
         if unseen and any(f"{url}/".startswith(unseen) for url in self.owned):
-            self.problems.append(UNREADABLE_NOW)
+            self.problems.append(UNREADABLE_NOW if KEPT in self.outcomes.values() else self.likely_cause())
 
     def visit(self, path: str, url: str, below: str) -> list[str]:
         """Read a file, or give the names in a folder, last first."""
@@ -9494,6 +9540,8 @@ LOGIN_IN_THE_WAY = (
     "Pages that were once read now meet a login, or a redirect that may lead to one. "
     "Renew the login if it has expired, or else leave them out with --exclude."
 )
+SITEMAP_MISSED = "A sitemap was not read, so its pages were not requested. The site may be down, or the login expired."
+LOGIN_PATH = pattern(r"(?i)/(?:\w+[_-])?(?:sign.?in|log.?[io]n|sso|saml|oauth2?|auth)(?:[/.]|$)")
 ONLY_START = (
     "Only the start page was read. Name the pages to read with --include; the links are listed below. "
     "Use an account that can only read, since on many sites a plain link changes something."
@@ -9705,7 +9753,7 @@ class Views:
 
 def staleness(error: WebSearchError, has_login: bool) -> str:
     """What the operator must hear of a failure on a page that was once read. An outage may pass, but these last."""
-    is_led_away = error.kind in ("auth", "refused", "excluded") and not error.is_withdrawn
+    is_led_away = error.kind in ("auth", "excluded") and not error.is_withdrawn
     if is_led_away or error.status == 401 or (error.status == 403 and has_login):
         return LOGIN_IN_THE_WAY
     return UNREADABLE_NOW if error.kind in ("unreadable", "too_large") and not error.is_withdrawn else ""
@@ -9721,8 +9769,12 @@ class CrawlDownloader(Downloader):
         reason = self.objection(url)
         if reason == NOT_NAMED:
             raise WebSearchError("auth", LED_AWAY)
+        if reason and LOGIN_PATH.search(urlsplit(url).path):
+            raise WebSearchError("auth", "It redirects to a login.")
         if reason == EXCLUDED:
             raise WebSearchError("excluded", "It redirects to what --exclude names.", is_withdrawn=not detoured)
+        if reason and detoured:
+            raise WebSearchError("auth", f"It redirects for now, perhaps to a login. {reason}")
         super().check(url, detoured, deadline)
         if (delay := self.robots(url, deadline).delay) > MAX_DELAY:
             problem = f"robots.txt asks for {delay:g} s between requests, which is over the limit of {MAX_DELAY}."
@@ -9921,7 +9973,7 @@ class Crawl(Update):
             self.skip(url, "It is marked noindex.", GONE)
             return self.links_of_view(url, entry.links)
         elif reason := unfit_text(entry) or ("" if entry.html else unfit_name(entry.path.split("/"))):
-            self.skip(url, reason, GONE if entry.html or page.content else FAILED)
+            self.take_unfit(url, reason, is_blank=not entry.html and not page.content)
         elif reason := self.left_out(url, page.url):
             self.skip(url, reason)
         else:
@@ -9934,12 +9986,18 @@ class Crawl(Update):
             return "" if landed == url else self.scope.unwanted(landed, is_page=False)
         return self.scope.unwanted(landed)
 
+    def take_unfit(self, url: str, reason: str, is_blank: bool) -> None:
+        """A blank reply may be a fault of the server's, so it removes nothing."""
+        self.skip(url, reason, FAILED if is_blank else GONE)
+        if is_blank and url in self.digests:
+            self.problems.append(UNREADABLE_NOW)
+
     def take_obstacle(self, url: str, obstacle: str) -> None:
         """Most sites link to their own login form. That is a failure only where we should have got past it."""
         is_expected = url == self.name or url in self.digests or self.network.has_login(url)
         self.skip(url, OBSTACLES[obstacle], FAILED if is_expected or obstacle != "login" else NOT_READ)
-        if obstacle == "login" and url in self.digests:
-            self.problems.append(LOGIN_IN_THE_WAY)
+        if url in self.digests and obstacle != "challenge":  # which may pass
+            self.problems.append(LOGIN_IN_THE_WAY if obstacle == "login" else UNREADABLE_NOW)
 
     def keep(self, url: str, entry: Entry, canonical: str) -> Sequence[str]:
         """Store each text once, and lead the other URLs that gave it there. Gives the links to follow."""
@@ -9995,7 +10053,9 @@ class Crawl(Update):
             elif NOT_PAGES.fullmatch(urlsplit(url).path):
                 self.passed_over[url] = NOT_A_PAGE
             elif reason := self.scope.objection(url):
-                may_be_listed = reason == NOT_NAMED and not self.has_all_sitemaps
+                may_be_listed = reason == NOT_NAMED and not self.has_all_sitemaps and not self.options.include
+                if may_be_listed and url in self.owned:
+                    self.problems.append(SITEMAP_MISSED)
                 self.skip(url, reason, NOT_READ if may_be_listed else LEFT_OUT)
             else:
                 self.enqueue(url)
@@ -10018,6 +10078,8 @@ class Crawl(Update):
                 body = self.download(downloader, clean_url(address), {"Accept": "*/*"}, Deadline()).body
                 body = b"".join(capped(inflate([body]), MAX_SITEMAP)) if body.startswith(b"\x1f\x8b") else body
             except WebSearchError as error:
+                if is_transient(error) or error.kind == "timeout":
+                    self.has_all_sitemaps = False
                 if address not in guessed or error.kind == "too_large":
                     self.skip(address, f"This sitemap was not read. {error}", FAILED)
                     self.has_all_sitemaps = False
@@ -10147,6 +10209,7 @@ class Index:
     def add_pages(self, pages: Iterable[tuple[str, str, str]]) -> None:
         """Store pages of your own, as URL, title, and text or Markdown. Each call copies the file once."""
         with updating(self.path) as draft:
+            draft.check_owner()
             update = Update(draft, OWN_PAGES, SourceOptions(), self.config, self.progress)
             for given in pages:
                 update.store(Entry(masked(own_page(given), self.config)))
@@ -11358,7 +11421,7 @@ def health(client: Client) -> tuple[int, Json]:
         for file in client.files:
             within(Deadline(SEARCH_SECONDS), file.check)
     except WebSearchError:
-        return 503, {"status": "An index cannot be searched. The command doctor tells why."}
+        return 503, {"status": "An index is missing, damaged or unreadable. Copy it again."}
     return 200, {"status": "ok"}
 
 
