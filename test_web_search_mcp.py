@@ -2214,6 +2214,10 @@ def test_a_word_that_crosses_the_pages_edge_stays_whole():
     assert pdf_lines(text_at(250, 700, "Total 1234567890 unseen"), page="/CropBox[0 0 300 800]") == ["Total 1234567890"]
 
 
+def test_a_footnotes_number_does_not_join_its_first_word():
+    assert pdf_lines("BT/F 6 Tf 50 700 Td 4 Ts(9)Tj/F 10 Tf 0 Ts(Found)Tj ET") == ["9 Found"]
+
+
 def test_a_line_that_wavers_keeps_its_spaces():
     assert pdf_lines("BT/F 12 Tf -2 Tw 50 700 Td(was )Tj 1 Ts(1500 )Tj 0 Ts(euros)Tj ET") == ["was 1500 euros"]
 

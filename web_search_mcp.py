@@ -5642,7 +5642,8 @@ def joined_to(words: str, before: PdfPiece, piece: PdfPiece, text: PdfText) -> s
     follows_digit = words[-1].isdigit()
     is_figure = bool(FIGURE.match(text.text, piece.start))
     if piece.em > 1.1 * before.em:  # it is back on the line
-        return words + " " * (follows_digit and text.text[piece.start].isdigit())
+        is_footnote = words.isdigit()  # its number, before its text
+        return words + " " * (is_footnote or (follows_digit and text.text[piece.start].isdigit()))
     if rise > 0.25 or (rise > 0.15 and piece.em < 0.9 * before.em):  # a million must not read as 106
         return words + "^" * (is_figure or (follows_digit and bool(RAISED_LETTER.match(text.text, piece.start))))
     return words + "_" * (follows_digit and is_figure and rise < 0 and piece.em < 0.9 * before.em)
@@ -8819,7 +8820,8 @@ class IndexSearch:
 
 
 def common_folder(urls: list[str]) -> str:
-    return os.path.commonprefix(urls).rpartition("/")[0] + "/"
+    pairs = zip(min(urls, default=""), max(urls, default=""))
+    return "".join(one for one, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)).rpartition("/")[0] + "/"
 
 
 def page_rows(db: Database, condition: str, values: list[str], deadline: Deadline) -> list[tuple[str, str, str, str]]:
