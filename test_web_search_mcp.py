@@ -1843,9 +1843,15 @@ def test_a_role_a_tick_or_a_date_takes_nothing_from_its_element(html, markdown):
 
 
 @pytest.mark.parametrize(
-    "box", ["<div class=form-example><pre>okapi</pre></div>", "<div class='note widget'><p>okapi</div>"]
+    "box",
+    [
+        "<div class=form-example><pre>okapi</pre></div>",
+        "<div class='note widget'><p>okapi</div>",
+        "<div class=widget><figure><img src=a.png><figcaption>okapi</figcaption></figure></div>",
+        "<div>okapi share: 6.15%</div>",
+    ],
 )
-def test_code_and_notes_amid_an_article_stay_whatever_their_class(box):
+def test_code_notes_captions_and_figures_amid_an_article_stay(box):
     paragraphs = [f"<p>{number} {PROSE}</p>" for number in range(12)]
     html = "<meta property=article:published_time content=2020-01-01><h1>Ferry</h1><article>"
     assert "okapi" in w.extract(html + "".join([*paragraphs[:6], box, *paragraphs[6:]])).content

@@ -3444,6 +3444,7 @@ THREAD_URL = pattern(
 PRICE = pattern(
     r"(?i)[$€£¥￥₹] ?\d|\d ?(?:[€£元]|eur|usd|chf)|\b(?:in|out of) stock|sold out|auf lager|ausverkauft|[有缺]货"
 )
+LABELLED_FIGURE = pattern(r"[:：] ?[$€£¥]?\d|\d ?%")  # "Market share: 6%" is no pitch.
 STREAMED = pattern(r"""id="?S:""")
 LABEL_TAGS = word_set("dt summary caption").union(HEADINGS)
 QUESTION_MARKS = ("?", "？", "؟")
@@ -3795,7 +3796,7 @@ def foreign_blocks(survey: Survey, found: Tally, area: Area) -> set[int]:
         is_pitch = size < SHORT_LINE and any(is_stock_line(block.text) for block in survey.blocks[box.first : box.end])
         is_bar = not cues.isdisjoint(BARS) and (is_pitch or survey.link_sizes.in_box(box) > size / 2)
         is_around = area.is_article and not cues.isdisjoint(AROUND_ARTICLES) and "callout" not in cues
-        if is_bar or (is_around and "pre" not in survey.tags[box.first : box.end]):
+        if is_bar or (is_around and {"pre", "figcaption"}.isdisjoint(survey.tags[box.first : box.end])):
             foreign.update(range(box.first, box.end))
     return foreign
 
@@ -3826,15 +3827,16 @@ def fill_in(survey: Survey, kept: Kept, area: Area, foreign: set[int]) -> None:
     paths = set(compress(survey.paths, kept))
     for number, (block, tag, path) in enumerate(zip(survey.blocks, survey.tags, survey.paths)):
         cues = survey.cues[number] - shared
-        is_amid = number in span and (number in area.blocks or "caption" in cues)
+        is_amid = number in span and (number in area.blocks or "caption" in cues or tag in ("table", "pre"))
         is_in_core = number in area.core and (cues.isdisjoint(past_the_end) or path in paths)
         is_next_item = tag in ("li", "dt") and kept[number - 1] and number in area.blocks
         goes_on = is_next_item and (path in paths or not (cues or area.is_article))
         if kept[number] or number in foreign or not (is_amid or is_in_core or goes_on):
             continue
-        is_repeat = cues and block.text in texts  # Sliders and narrow layouts repeat a text.
+        is_repeat = cues and block.text in texts and not goes_on  # Sliders and narrow layouts repeat a text.
         may_pitch = area.is_article and len(block.text) < CREDIT_LINE and tag not in ("li", *HEADINGS)
-        if area.is_whole or not (is_repeat or (may_pitch and is_stock_line(block.text))):
+        is_pitch = may_pitch and is_stock_line(block.text) and not LABELLED_FIGURE.search(block.text)
+        if area.is_whole or not (is_repeat or is_pitch):
             kept[number] = True
             texts.add(block.text)
             paths.add(path)
