@@ -259,7 +259,7 @@ def answers(folder):
 
 
 def first_replies():
-    rows = [["", "also", "answer shown", "characters", "median ms"]]
+    rows = [["", "also", "answer shown", "characters", "median ms", "95th percentile"]]
     with tempfile.TemporaryDirectory() as scratch:
         halves = {"tuned on": questions.manual_questions(False), "set aside": questions.manual_questions(True)}
         path = f"{scratch}/manuals.db"
@@ -267,7 +267,8 @@ def first_replies():
         for (title, half), with_also in itertools.product(halves.items(), (False, True)):
             with product.Client(product.Config(index=path)) as client:
                 shown, sizes, times = zip(*questions.first_replies(client, half, with_also))
-            rows.append([title, with_also, f"{sum(shown)} of {len(half)}", median(sizes), median(times)])
+            slow = sorted(times)[len(times) * 95 // 100]
+            rows.append([title, with_also, f"{sum(shown)} of {len(half)}", median(sizes), median(times), slow])
     show("Questions on five manuals in one index, by the first reply", rows)
 
 
