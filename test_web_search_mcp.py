@@ -418,6 +418,8 @@ HARMLESS = """
     filter float frozenset getattr(self getattr(re.compile hash int isinstance iter len list map max min next object
     ord range reversed round set setattr(self slice sorted staticmethod str sum super tuple type zip
 """.split()
+# An object that a closed section is handed, such as a zip file, may have these too.
+WAYS_OUT = {"socket", "getaddrinfo", "connect", "listdir", "scandir", "stat", "system", "extract", "extractall"}
 
 
 def full_names(node, modules):
@@ -458,6 +460,7 @@ def names_from_outside(source):
     shared |= bound([top.target for top in closed if isinstance(top, ast.AnnAssign)])
     allowed = re.compile("|".join(rf"{re.escape(name)}\b" for name in HARMLESS))
     for top in closed:
+        yield from WAYS_OUT.intersection(node.attr for node in ast.walk(top) if isinstance(node, ast.Attribute))
         own = bound(list(ast.walk(top)))
         for name, is_module in full_names(top, {key: module for key, module in modules.items() if key not in own}):
             if (is_module or re.match(r"\w+", name)[0] not in own | shared) and not allowed.match(name):
@@ -484,6 +487,7 @@ def test_the_sections_that_the_approval_note_calls_closed_use_only_harmless_name
         "from os import remove as forget; forget(text)",
         "zipfile.ZipFile(text)",
         "resolve(text, 80)",
+        "text.extractall()",
     ],
 )
 def test_a_way_out_that_is_put_into_a_closed_section_is_noticed(line):

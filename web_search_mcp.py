@@ -2179,8 +2179,10 @@ def is_at_edge(node: Node, run: Sequence[Item]) -> bool:
 def is_permalink(link: Node, run: Sequence[Item]) -> bool:
     """Amid other text, a # or a § is a word of it."""
     sign = visible(link.text().strip(EDGES))
-    is_named = any(name in link.source for name in ("anchor", "headerlink", "permalink"))
-    is_mark = sign in ("¶", "🔗") or (sign in ("#", "§") and (is_at_edge(link, run) or is_named))
+    if sign in ("#", "§"):
+        is_mark = is_at_edge(link, run) or any(name in link.source for name in ("anchor", "headerlink", "permalink"))
+    else:
+        is_mark = sign in ("¶", "🔗")
     return is_mark and "#" in link.get("href")
 
 
@@ -2578,6 +2580,7 @@ def keep_lines(node: Node, parent: Node) -> None:
 ARIA_TAGS = by_word(
     {"table": "table grid treegrid", "tr": "row", "td": "cell gridcell", "th": "columnheader rowheader"}
 )
+KEPT_IN_CELLS = CODE_TAGS | word_set("a img ol ul")  # a cell made of one of these still holds it
 
 
 def take_role(node: Node, parent: Node) -> None:
@@ -2585,10 +2588,12 @@ def take_role(node: Node, parent: Node) -> None:
     tag = ARIA_TAGS.get(node.get("role"))
     if node.tag in TABLE_PARTS or not tag:
         return
-    if tag in CELLS:
+    if tag in CELLS and node.tag in KEPT_IN_CELLS:
         inner = Node(node.tag, node.source)
         inner.children = node.children
-        rewrite(node, tag, *([inner] if node.tag in CODE_TAGS.union(["a", "img", "ol", "ul"]) else node.children))
+        rewrite(node, tag, inner)
+    elif tag in CELLS:
+        rewrite(node, tag, *node.children)
     elif cell := node.find(*CELLS):
         if node.tag == "a":
             cell.children = [element("a", cell.children, href=node.get("href"))]
@@ -4069,7 +4074,7 @@ def code_span(code: str) -> str:
     return "\n".join(backticks(line, 1) + line + backticks(line, 1) for line in padded)
 
 
-def in_one_line(text: str) -> str:
+def without_breaks(text: str) -> str:
     return " ".join(filter(None, text.split("\n")))
 
 
@@ -4137,7 +4142,7 @@ class MarkdownWriter(TextWriter):
         self.needs_pictures = is_sentence or "equation" in node.source or "formula" in node.source
         text = self.markdown(items)
         if node.tag in HEADINGS and block.text:
-            return CLOSING_HASHES.sub(r"\\", settle_escapes(self.convert(node.tag, in_one_line(text))))
+            return CLOSING_HASHES.sub(r"\\", settle_escapes(self.convert(node.tag, without_breaks(text))))
         text = settle_escapes(text)
         return LINE_LIKE_A_BLOCK.sub(r"\g<0>\\", text) if "\n" in text or LINE_LIKE_A_BLOCK.match(text) else text
 
@@ -4190,7 +4195,7 @@ class MarkdownWriter(TextWriter):
             return Slot(code_text(node) if tag == "pre" else plain_text(node.children), is_code=True)
         if tag == "img":
             return Slot(self.image(node))
-        return Slot(in_one_line(plain_text(node.children))) if tag == VERBATIM else None
+        return Slot(without_breaks(plain_text(node.children))) if tag == VERBATIM else None
 
     def link(self, node: Node) -> str:
         """The Markdown for a link, or for code that is all one link. '' if it needs no address."""
@@ -4201,7 +4206,7 @@ class MarkdownWriter(TextWriter):
         if words.strip() and (address, words) in self.written:
             return ""
         self.written.add((address, words))
-        label = in_one_line(self.markdown(node.children if node is link else [node], is_label=True))
+        label = without_breaks(self.markdown(node.children if node is link else [node], is_label=True))
         return label and self.convert("a", label, href=address)
 
     def image(self, node: Node) -> str:
@@ -8236,30 +8241,17 @@ def store_page(db: Database, entry: Entry, source: str, pending: bool, copied: s
     spans = split_passages(page, Deadline())
     words = words_for(entry, spans)
     delete_pages(db, "url = ? AND pending = ?", page.url, pending)
-    state = (
-        page.url,
-        pending,
-        source,
-        json.dumps(entry.stamp._asdict()),
-        entry.digest(),
-        copied or date.today().isoformat(),
-    )
+    stamp = json.dumps(entry.stamp._asdict())
+    state = (page.url, pending, source, stamp, entry.digest(), copied or date.today().isoformat())
     language = page.language.lower().replace("_", "-").partition("-")[0]
     facts = (page.date, language, page.title, len(page.content), link_share(page.content))
     number = insert(db, "pages", None, *state, *facts)
     ends = [end for _, end in spans]
     layout = {"headings": page.headings, "anchors": page.anchors, "ends": ends, "notes": page.notes}
     html = entry.html and zlib.compress(entry.html.encode(), 1)
+    layout_json = json.dumps(layout | {"checksum": checksum(page)})
     insert(
-        db,
-        "copies",
-        number,
-        page.media_type,
-        json.dumps(layout | {"checksum": checksum(page)}),
-        page.content,
-        entry.dropped,
-        "\n".join(entry.links),
-        html,
+        db, "copies", number, page.media_type, layout_json, page.content, entry.dropped, "\n".join(entry.links), html
     )
     insert(db, "words", number, *words)
     tell_fts(db, number, None)
@@ -8548,9 +8540,8 @@ class Match:
         query = search.query.text
         if search.coverage(self.other_line) > search.coverage(self.text + self.opening):
             dropped = first_value(self.db, "SELECT dropped FROM copies WHERE id = ?", self.number)
-            if found := best_passages(
-                Page(page.url, "", dropped), [query], min(size, 2 * PASSAGE), self.deadline
-            ).passages:
+            rest = Page(page.url, "", dropped)
+            if found := best_passages(rest, [query], min(size, 2 * PASSAGE), self.deadline).passages:
                 return with_excerpts(hit, found, full_page=True, query=query)
         start = body_start(page)
         ranking = Ranking(page, spans, self.lines, search.wordings, word_line(page.title), start)
@@ -8560,13 +8551,20 @@ class Match:
         if not found:
             return hit
         hit = with_excerpts(hit, found, start_index=found[0].start)
-        whole = without_links(page.content[start:]).strip("\n") if len(page.content) - start < 5 * whole_up_to else None
-        if whole and reply_length(whole) <= whole_up_to:
+        if whole := text_if_short(page, start, whole_up_to):
             return hit._replace(snippet=whole.rstrip())
         if ranking.complete - chosen and size == EXCERPT_SIZES[0]:
             note = f"Not all {ranking.count(ranking.complete)} places with every word are shown. "
             return hit._replace(note=note + "For more: " + call_text("web_fetch", url=page.url, query=query))
         return hit
+
+
+def text_if_short(page: Page, start: int, limit: int) -> str | None:
+    """All that a hit would show of a page from `start` on, if that is within the limit."""
+    if len(page.content) - start >= 5 * limit:  # too long even if it is mostly the addresses of links
+        return None
+    text = without_links(page.content[start:]).strip("\n")
+    return text if reply_length(text) <= limit else None
 
 
 def with_excerpts(hit: SearchResult, found: Sequence[Passage], **read_on: object) -> SearchResult:
@@ -8629,7 +8627,7 @@ class IndexSearch:
         self.deadline = deadline
         self.notes: list[str] = []
         self.total = sum(hide_pages(db, policy) for db in files.values()) or 1
-        self.is_shown = "NOT is_hidden(rowid)" if policy.has_rules() else "1"  # as SQL
+        self.shown_sql = "NOT is_hidden(rowid)" if policy.has_rules() else "1"
         self.is_filtered = bool(query.wishes() & FILTERS)
         self.count = cache(self.count_pages)
         self.longer: dict[str, list[str]] = {}  # for a term that is only part of words, those words
@@ -8638,7 +8636,7 @@ class IndexSearch:
         self.respell()
 
     def count_pages(self, term: str) -> int:
-        sql = f"SELECT count(*) FROM body WHERE body MATCH ? AND {self.is_shown}"
+        sql = f"SELECT count(*) FROM body WHERE body MATCH ? AND {self.shown_sql}"
         return sum(first_value(db, sql, any_of([term])) for db in self.files.values())
 
     def forms_of(self, term: str) -> list[str]:
@@ -8677,9 +8675,11 @@ class IndexSearch:
 
     def longer_words(self, term: str) -> Iterator[str]:
         """The stemmer also makes support of supportal, so a word counts only if a page's text has it."""
-        holders = f"SELECT rowid FROM body WHERE body MATCH ? AND {self.is_shown} LIMIT 20"
+        holders = f"SELECT rowid FROM body WHERE body MATCH ? AND {self.shown_sql} LIMIT 20"
         sql = f"SELECT 1 FROM words WHERE id IN ({holders}) AND instr(body, ?)"
-        for file, db in self.files.items() if " " not in stem_of(term) else ():
+        if " " in stem_of(term):  # a figure, a phrase or a very short word counts only as a whole
+            return
+        for file, db in self.files.items():
             for word in self.deadline.each(words_holding(term, file.stems(db))):
                 if first_value(db, sql, any_of([word]), stem_of(term)):
                     yield word
@@ -8721,7 +8721,7 @@ class IndexSearch:
         evidence: Scores = defaultdict(float)
         for field, weight in FIELDS.items():
             terms = wording.names if field in NAME_FIELDS else rare + wording.phrases
-            sql = f"SELECT rowid, -bm25({field}) FROM {field} AS field WHERE {field} MATCH ? AND {self.is_shown}{only}"
+            sql = f"SELECT rowid, -bm25({field}) FROM {field} AS field WHERE {field} MATCH ? AND {self.shown_sql}{only}"
             rows = db.execute(sql + " ORDER BY 2 DESC LIMIT ?", [any_of(terms), CANDIDATES]).fetchall() if terms else []
             if field in NAME_FIELDS and len(rows) >= CANDIDATES / 2:
                 continue
@@ -8822,6 +8822,7 @@ class IndexSearch:
 
 
 def common_folder(urls: list[str]) -> str:
+    """What the first and the last in order have in common, all have."""
     pairs = zip(min(urls, default=""), max(urls, default=""))
     return "".join(one for one, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)).rpartition("/")[0] + "/"
 
@@ -8864,13 +8865,15 @@ def pages_of_sites(databases: Iterable[Database], query: Query, policy: Policy, 
     for db, domain in product(databases, query.include):
         host, _, path = domain.removeprefix("www.").partition("/")
         rough = f"%{host}%{PLAIN_START.findall(path)[0]}%"  # how the rest is spelt in a URL, only Query can tell
+        site = Query("", include=[domain])
         for title, url, day, language in page_rows(db, "url LIKE ?", [rough], deadline):
             deadline.check()
-            if policy.admits(url) and query._replace(include=[domain], exclude=()).admits(url):
-                if query.admits_page(url, day, language):
-                    pages.setdefault(url, SearchResult(title, url, date=day))
-                else:
-                    is_filtered = True
+            if not policy.admits(url) or not site.admits(url):
+                continue
+            if query.admits_page(url, day, language):
+                pages.setdefault(url, SearchResult(title, url, date=day))
+            else:
+                is_filtered = True
     results = Results(sorted(pages.values(), key=attrgetter("date"), reverse=True)[: query.limit])
     results.filtered_out = is_filtered and not pages
     folder = common_folder(list(pages))
@@ -9376,7 +9379,8 @@ NOT_PAGES = pattern(
     r"|.*search[_-]?(?:index|data)\.js(?:on)?"
 )
 NOT_A_PAGE = "It is a picture, a recording, an archive, a program or a program's data."
-# A manual shows a key's first and last lines too, but with words or dots between them.
+# A key's first line, then only quotes, tags, line ends or header fields, then Base64. A manual shows that first line
+# too, but with words after it. The last line has the forms of PuTTY and of age.
 PRIVATE_KEY = pattern(
     r"BEGIN [A-Z\d ]{0,30}PRIVATE KEY[A-Z ]{0,9}-{4}"
     r"(?:[^\w<]|(?<=\\)[nr]|<[^<>]{1,80}>|(?:Version|Comment): [^\n<\\]{0,99}(?![^\n<\\])){1,200}?"
@@ -9677,10 +9681,11 @@ class Scope:
             return f"It is outside {self.folder}."
         if self.is_fixed and self.unwanted(url, is_page=False):
             return EXCLUDED
-        judged = "?" + urlsplit(url).query if self.is_listed(url) else url  # a sitemap vouches for the words in a path
+        is_listed = self.is_listed(url)
+        judged = "?" + urlsplit(url).query if is_listed else url  # a sitemap vouches for the words in a path
         if is_action(judged) or OLD_REVISION.search(url) or "***" in url:  # stars stand for a login's key
             return "It is an action, an old version or a sign-out, not a page."
-        if not self.is_fixed or not self.network.has_login(url) or self.is_listed(url):
+        if not self.is_fixed or not self.network.has_login(url) or is_listed:
             return ""
         return "" if self.options.include and not self.unwanted(url) else NOT_NAMED
 
@@ -9833,10 +9838,11 @@ class Crawl(Update):
 
     def conclude(self) -> None:
         """Say what was left undone."""
-        for url in [url for url, outcome in self.outcomes.items() if outcome == WAITING_URL]:
+        if left := [url for url, outcome in self.outcomes.items() if outcome == WAITING_URL]:
             self.problems.append(self.frontier.why_stopped())
+        for url in left:
             self.skip(url, "The crawl ended before its turn.", NOT_READ)
-        if self.unrequested() and self.frontier.requests == 1 and self.outcomes[self.name] != FAILED:
+        if self.frontier.requests == 1 and self.unrequested() and self.outcomes[self.name] != FAILED:
             self.problems.append(ONLY_START)
         site = urljoin(self.scope.folder, "/")
         self.reasons |= {
@@ -9907,9 +9913,8 @@ class Crawl(Update):
         headers = response.headers
         mask = self.config.mask
         conditions = present({"If-None-Match": headers.get("etag"), "If-Modified-Since": headers.get("last-modified")})
-        entry, document = self.entry(
-            response, self.scope.below(response.url), Stamp(__version__, "", conditions), deadline
-        )
+        stamp = Stamp(__version__, conditions=conditions)
+        entry, document = self.entry(response, self.scope.below(response.url), stamp, deadline)
         page = entry.page
         named = (node.get("href") for node in document.by_tag["link"] if node.get("rel").lower() == "canonical")
         canonical = next((crawl_address(join_url(document.base(page.url), href)) for href in named), "")
@@ -10050,9 +10055,11 @@ class Crawl(Update):
         for url in links:
             if url in self.outcomes:
                 continue
-            if url in self.owned and (reason := self.scope.unwanted(url, is_page=not self.scope.is_inside(url))):
+            is_inside = self.scope.is_inside(url)
+            # A stored page outside the folder is not requested again, so --include must judge it here.
+            if url in self.owned and (reason := self.scope.unwanted(url, is_page=not is_inside)):
                 self.skip(url, reason)
-            elif not self.scope.is_inside(url):
+            elif not is_inside:
                 self.passed_over[url] = f"It is outside {self.scope.folder}."
             elif NOT_PAGES.fullmatch(urlsplit(url).path):
                 self.passed_over[url] = NOT_A_PAGE
