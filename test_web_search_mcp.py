@@ -1861,6 +1861,13 @@ def test_code_notes_captions_and_figures_amid_an_article_stay(box):
     assert "okapi" in w.extract(html + "".join([*paragraphs[:6], box, *paragraphs[6:]])).content
 
 
+def test_a_class_that_an_articles_own_text_has_marks_nothing_as_foreign():
+    boxes = [f"<div class=widget><p>{number} {PROSE}</p></div>" for number in range(12)]
+    boxes.insert(6, "<div class='hidden-phone widget'><span><a href=/a>okapi</a></span></div>")
+    html = "<meta property=article:published_time content=2020-01-01><h1>Ferry</h1><article>"
+    assert "okapi" in w.extract(html + "".join(boxes)).content
+
+
 # ======================================================================================================================
 # Readers
 # ======================================================================================================================
@@ -2218,6 +2225,12 @@ def test_vertical_japanese_is_read_from_right_to_left():
 
 def test_text_outside_the_visible_page_is_left_out():
     assert pdf_lines(text_at(50, 700, "Seen") + text_at(400, 700, "Cut off"), page="/CropBox[0 0 300 800]") == ["Seen"]
+
+
+@pytest.mark.parametrize(("left", "count"), [(50, 0), (280, 1)])
+def test_a_page_with_text_beyond_its_edge_is_named(left, count):
+    notes = w.extract(drawn_pdf(text_at(left, 700, "Total of all the fares"), page="/CropBox[0 0 300 800]")).notes
+    assert len([note for note in notes if note.endswith("cut short on pages 1")]) == count
 
 
 def test_a_word_that_crosses_the_pages_edge_stays_whole():

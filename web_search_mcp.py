@@ -3613,6 +3613,7 @@ class Survey:
         self.prose = Tally(map(mul, prose, counted))
         self.richness = math.log(1 + min(self.prose.total, 8000) / 200, 41)  # It runs from 0 to 1.
         self.lead = max(self.groups, key=self.claim_to_lead)  # In an article, this group is the paragraphs.
+        self.idle_cues = self.cues[self.lead[0]] - ASIDE  # The main text has these too, so they tell nothing from it.
 
     def place_boxes(self) -> dict[Box | None, tuple[frozenset[str], int]]:
         """Give each box its own and its ancestors' cues, and a hash of its path of tags and classes."""
@@ -3703,10 +3704,8 @@ def features_of_sets(survey: Survey) -> Iterator[Finding]:
         size = math.sqrt(survey.text.in_blocks(group) / survey.text.total)
         kind = TAG_FEATURES.get(survey.tags[group[0]], "is_other")
         yield {kind: 1, "group_count": math.log(min(30, len(group))) / 2, "group_text": size}, group
-    # A cue that the page's main text has too cannot tell that text from the rest.
-    idle_cues = survey.cues[survey.lead[0]] - ASIDE
     for all_cues, numbers in numbers_by_key(survey.cues).items():
-        if cues := all_cues - idle_cues:  # Cues that come together mostly say the same, so each counts for less.
+        if cues := all_cues - survey.idle_cues:  # Cues that come together mostly say the same, so each counts for less.
             yield dict.fromkeys(cues, 1 / math.sqrt(len(cues))), numbers
     for box, numbers in numbers_by_key([block.box.parent or block.box for block in survey.blocks]).items():
         mean_size = min(300, 1 + survey.text.in_box(box) / (box.end - box.first))
@@ -3800,8 +3799,10 @@ def foreign_blocks(survey: Survey, found: Tally, area: Area) -> set[int]:
         size = survey.sizes.in_box(box)
         is_pitch = size < SHORT_LINE and any(is_stock_line(block.text) for block in survey.blocks[box.first : box.end])
         is_bar = not cues.isdisjoint(BARS) and (is_pitch or survey.link_sizes.in_box(box) > size / 2)
-        is_around = area.is_article and not cues.isdisjoint(AROUND_ARTICLES) and "callout" not in cues
-        if is_bar or (is_around and {"pre", "figcaption"}.isdisjoint(survey.tags[box.first : box.end])):
+        is_around = not AROUND_ARTICLES.isdisjoint(cues - survey.idle_cues) and "callout" not in cues
+        if is_bar or (
+            area.is_article and is_around and {"pre", "figcaption"}.isdisjoint(survey.tags[box.first : box.end])
+        ):
             foreign.update(range(box.first, box.end))
     return foreign
 
@@ -3832,7 +3833,8 @@ def fill_in(survey: Survey, kept: Kept, area: Area, foreign: set[int]) -> None:
     paths = set(compress(survey.paths, kept))
     for number, (block, tag, path) in enumerate(zip(survey.blocks, survey.tags, survey.paths)):
         cues = survey.cues[number] - shared
-        is_amid = number in span and (number in area.blocks or "caption" in cues or tag in ("table", "pre"))
+        is_like_content = path in paths or "caption" in cues or tag in ("table", "pre")
+        is_amid = number in span and (number in area.blocks or is_like_content)
         is_in_core = number in area.core and (cues.isdisjoint(past_the_end) or path in paths)
         is_next_item = tag in ("li", "dt") and kept[number - 1] and number in area.blocks
         goes_on = is_next_item and (path in paths or not (cues or area.is_article))
@@ -5485,6 +5487,7 @@ class PdfText:
             text = "".join([chr(self.api.FPDFText_GetUnicode(self.raw, at)) for at in range(count)])
         text = MOVED_SIGN.sub(self.true_sign, LINE_END_HYPHEN.sub("\xad", text))
         self.text: str = NO_LETTER.sub("\ufffd", text)
+        self.is_cut = False  # whether some of it lies outside the visible page
         self.unmapped = 0  # how many characters are in a font with no map to Unicode
         pairs = list(CJK_PAIR.finditer(self.text))
         steps = [self.place(pair.end()) - self.place(pair.start()) for pair in pairs[:: len(pairs) // 30 + 1]]
@@ -5568,6 +5571,8 @@ class PdfText:
             if (steps and not fineness) or self.is_on_page(first, first) or self.is_on_page(last, last):
                 self.unmapped += (end - start) * self.is_unmapped(start)
                 pieces.append(PdfPiece(start, end, found.end(), first * upright, last * upright, upright, em))
+            else:
+                self.is_cut = True
 
 
 def drawn_strokes(objects: Sequence[Any], depth: int = 0) -> Iterator[PdfStroke]:
@@ -5841,6 +5846,7 @@ class PdfPage(NamedTuple):
     text: str
     is_loaded: bool = True
     unmapped: int = 0  # characters
+    is_cut: bool = False
 
 
 def pdf_page(page: Any) -> PdfPage:
@@ -5859,7 +5865,7 @@ def pdf_page(page: Any) -> PdfPage:
     if added:
         add_to_columns(columns, added)
     lines = [line for column in columns if column for line in column_lines(column)]
-    return PdfPage("\n".join(lines), unmapped=text.unmapped + text.text.count("\ufffd"))
+    return PdfPage("\n".join(lines), unmapped=text.unmapped + text.text.count("\ufffd"), is_cut=text.is_cut)
 
 
 BROKEN_WORD = pattern(r"(?<![\w/@.:=-])(\w+)\xad([^\W\dA-Z]+)(?![\w/@-]|\.\w)")  # and no part of a URL or an address
@@ -6467,6 +6473,8 @@ def pdf_notes(contents: PdfContents) -> Iterator[str]:
         yield f"These pages are damaged, and were not read: {damaged}"
     if doubtful := named(attrgetter("unmapped")):
         yield f"A font has no map to Unicode, so some signs may be wrong (OCR would mend that) on pages {doubtful}"
+    if cut := named(attrgetter("is_cut")):
+        yield f"Text beyond the page's edge was left out, so lines may be cut short on pages {cut}"
     if contents.is_xfa:
         yield XFA_FORM
     if contents.attachments:
